@@ -1,0 +1,30 @@
+"""Keys that say how the model is laid over the cards, and what is traded for memory."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from lorapipe.config.table import Table
+
+
+class LayoutKeys(Table):
+    """Layout and memory"""
+
+    pipeline_stages: PositiveInt | Literal["auto"] = 1
+    """The cards that one copy of the model is split over. The rest hold replicas."""
+    stage_layers: tuple[NonNegativeInt, ...] | None = None
+    """Decoder layers on each stage. Default: balanced by cost."""
+    use_column_major_topology: bool = False
+    """Put a stage's replicas on neighbouring ranks, instead of a replica's stages."""
+    pipeline_schedule: Literal["auto", "1f1b", "dualpipev"] = "auto"
+    """The order in which stages work through a step."""
+    zero_stage: Literal[0, 1, 2, 3] = 0
+    """Shard optimizer state (1), gradients (2) and weights (3) over the replicas. 2 and 3 need one stage."""
+    gpu_memory_gib: PositiveFloat | tuple[PositiveFloat, ...] | None = None
+    """The memory to plan for, on every card or card by card. Default: what the cards have."""
+    timeout_seconds: PositiveFloat = 1800
+    """How long a rank may make no progress before the run is ended."""
+    activation_checkpointing: bool | Literal["cpu", "unsloth", "auto"] = False
+    """Recompute each layer in the backward pass. `'cpu'` and `'unsloth'` also keep its input in host memory."""
+    offload_mlp_to_cpu: bool | NonNegativeInt = False
+    """Keep frozen MLP weights in host memory until they are needed; or so many experts of each layer."""
