@@ -15,7 +15,7 @@ class LayoutKeys(Table):
     stage_layers: tuple[NonNegativeInt, ...] | None = None
     """Decoder layers on each stage. Default: balanced by cost."""
     use_column_major_topology: bool = False
-    """Put a stage's replicas on neighbouring ranks, instead of a replica's stages."""
+    """Put a replica's stages on neighbouring ranks, instead of a stage's replicas."""
     pipeline_schedule: Literal["auto", "1f1b", "dualpipev"] = "auto"
     """The order in which stages work through a step."""
     zero_stage: Literal[0, 1, 2, 3] = 0

@@ -1,0 +1,29 @@
+"""Finding a pretrained model's files, in a folder or on the Hub."""
+
+from pathlib import Path
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import cached_file
+
+from lorapipe.errors import UserError
+
+
+def read_model_config(model: str, revision: str | None = None, trust_remote_code: bool = False) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        place = "the folder has no usable config.json" if Path(model).is_dir() else "no such folder or Hub model"
+        raise UserError(f"model = '{model}': {place}.\n{_first_line(error)}") from error
+
+
+def find_model_file(model: str, name: str, revision: str | None = None) -> Path | None:
+    """The file's local path, once downloaded if need be; None when the model has no such file."""
+    try:
+        path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    except OSError as error:
+        raise UserError(f"model = '{model}': cannot get {name}.\n{_first_line(error)}") from error
+    return Path(path) if path else None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
