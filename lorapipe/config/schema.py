@@ -1,6 +1,8 @@
 """The whole config: one flat table, put together from the areas."""
 
-from lorapipe.config.data_keys import BatchKeys, DataKeys
+from pydantic import ValidationInfo, field_validator
+
+from lorapipe.config.data_keys import BatchKeys, DataKeys, DatasetEntry
 from lorapipe.config.layout_keys import LayoutKeys
 from lorapipe.config.model_keys import ContextKeys, ModelKeys, TrainableKeys
 from lorapipe.config.recipe_keys import LossKeys, RecipeKeys
@@ -22,8 +24,30 @@ class Config(
 ):
     """A lorapipe run."""
 
+    @field_validator("datasets", "eval_datasets")
+    @classmethod
+    def _name_datasets(cls, entries: tuple[DatasetEntry, ...], info: ValidationInfo) -> tuple[DatasetEntry, ...]:
+        stem = str(info.field_name).removesuffix("s")
+        return tuple(
+            entry if entry.name else entry.model_copy(update={"name": f"{stem}{index}"})
+            for index, entry in enumerate(entries)
+        )
+
     @property
     def peak_lr(self) -> float:
         if self.optimizer.lr is not None:
             return self.optimizer.lr
         return 2e-5 if self.full_fine_tune else 2e-4
+
+    def micro_batches_per_step(self, replicas: int) -> int:
+        """Over all replicas. With `pipeline_stages = 'auto'` it need not be a multiple of them: the engine fills."""
+        if self.global_batch_size is not None:
+            return self.global_batch_size // self.micro_batch_size_per_gpu
+        if self.pipeline_stages == "auto":
+            # The update must not depend on how many replicas the planner chooses.
+            return self.gradient_accumulation_steps
+        return self.gradient_accumulation_steps * replicas
+
+    def accumulation_steps(self, replicas: int) -> int:
+        """The micro-batches that each replica runs in a step, fillers included."""
+        return -(-self.micro_batches_per_step(replicas) // replicas)

@@ -1,0 +1,5 @@
+"""Where a run's figures go: the terminal, `metrics.jsonl`, TensorBoard and Weights & Biases."""
+
+from lorapipe.reporting.reporter import Reporter
+
+__all__ = ["Reporter"]
