@@ -1,0 +1,163 @@
+"""The checkpoint format, which docs/checkpoints.md describes: writing, checking and reading it."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from safetensors import safe_open
+from torch import Tensor
+
+from lorapipe.batch import Position
+from lorapipe.errors import UserError
+from lorapipe.ranks import Ranks
+from lorapipe.saver.shards import write_shards
+from lorapipe.saver.storage import require_shared
+from lorapipe.saver.whole import MANIFEST, read_json, to_json, whole_folder, writing_to
+from lorapipe.state import ParameterState, TrainingState
+
+FORMAT_VERSION = 1
+PROGRESS = "progress.json"
+WEIGHT = "weight"
+OPTIMIZER = "optimizer/"
+
+
+class Progress(BaseModel):
+    """All of a checkpoint that is not a tensor. A field added later needs a default, for the older checkpoints."""
+
+    position: Position
+    plan_version: int
+    data_fingerprint: str
+    weight_fingerprints: dict[str, str]
+    settings: dict[str, Any]
+    resolved: dict[str, Any]
+    engine: dict[str, Any]
+    best_loss: float | None
+    metrics: dict[str, float]
+    exports_due: list[str]
+    """The exports of this step, which are written after its checkpoint."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    progress: Progress
+
+
+class DamagedCheckpointError(UserError):
+    pass
+
+
+def checkpoint_step(folder: Path) -> int | None:
+    match = re.fullmatch(r"global_step([0-9]+)", folder.name)
+    return int(match[1]) if match else None
+
+
+def list_checkpoints(run_folder: Path) -> list[Path]:
+    """Oldest first, whole or not."""
+    steps = {folder: checkpoint_step(folder) for folder in run_folder.glob("global_step*") if folder.is_dir()}
+    return [folder for _, folder in sorted((step, folder) for folder, step in steps.items() if step is not None)]
+
+
+def write_checkpoint(run_folder: Path, state: TrainingState, progress: Progress, ranks: Ranks) -> Path:
+    target = run_folder / f"global_step{progress.position.step}"
+    with whole_folder(target, ranks) as folder:
+        shards = write_shards(folder, "state", _flatten(state), ranks)
+        with ranks.together(), writing_to(target):
+            own = [shard.file for shard in shards[ranks.rank :: ranks.world_size]]
+            if ranks.is_main:
+                (folder / PROGRESS).write_text(progress.model_dump_json(indent=2) + "\n", encoding="utf-8")
+                own.append(PROGRESS)
+            described = {name: _describe(folder / name) for name in own}
+        files = {name: entry for share in ranks.gather(described) for name, entry in share.items()}
+        with ranks.together(), writing_to(target):
+            if ranks.is_main:
+                (folder / MANIFEST).write_text(to_json({"format_version": FORMAT_VERSION, "files": files}))
+    return target
+
+
+def open_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint:
+    """Check every byte, each rank a share of the files, and read all but the tensors."""
+    files = ranks.decide(lambda: _listed_files(folder))
+    require_shared(folder / MANIFEST, ranks)
+    with ranks.together():
+        for name in sorted(files)[ranks.rank :: ranks.world_size]:
+            if damage := _damage(folder / name, files[name]):
+                raise DamagedCheckpointError(f"{folder} is damaged: {name} {damage}.")
+    return Checkpoint(folder, ranks.decide(lambda: Progress.model_validate_json((folder / PROGRESS).read_bytes())))
+
+
+def restore(checkpoint: Checkpoint, state: TrainingState, ranks: Ranks, *, with_optimizer: bool) -> None:
+    """Each rank reads only the parameters that it holds, whichever rank wrote them."""
+    parts: dict[str, dict[str, Any]] = defaultdict(dict)
+    used = set()
+
+    def read(name: str) -> ParameterState:
+        if name not in parts:
+            raise UserError(f"{checkpoint.folder} holds no state for {name}, which this run trains. {advice}")
+        used.add(name)
+        # Cloned, since a tensor that maps the file would keep it on the disk after it is pruned.
+        tensors = {
+            part: file.get_tensor(f"{name}/{part}").clone()
+            for part, file in parts[name].items()
+            if with_optimizer or part == WEIGHT
+        }
+        weight = tensors.pop(WEIGHT)
+        return ParameterState(weight, {part.removeprefix(OPTIMIZER): tensor for part, tensor in tensors.items()})
+
+    advice = "Resume with the model and the versions of the libraries that the run began with."
+    with ranks.together(), ExitStack() as stack:
+        for shard in read_json(checkpoint.folder / MANIFEST)["files"].keys() - {PROGRESS}:
+            file = stack.enter_context(safe_open(checkpoint.folder / shard, framework="pt"))
+            for key in file.keys():  # noqa: SIM118 (not iterable)
+                name, _, part = key.partition("/")
+                parts[name][part] = file
+        state.load_parameter_states(read)
+    if unused := sorted(set(parts).difference(*ranks.gather(used))):
+        raise UserError(f"{checkpoint.folder} holds {unused[0]}, which this run does not train. {advice}")
+    state.load_state_dict(checkpoint.progress.engine)
+
+
+def _flatten(state: TrainingState) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in state.parameter_states():
+        yield f"{name}/{WEIGHT}", parameter.weight
+        for key, tensor in parameter.optimizer.items():
+            yield f"{name}/{OPTIMIZER}{key}", tensor
+
+
+def _listed_files(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    version, files = manifest.get("format_version"), manifest.get("files")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has checkpoint format {version}, and this lorapipe reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    if not manifest and any(folder.glob("*.pt")):
+        raise UserError(
+            f"{folder} is a DeepSpeed checkpoint, as qlora-pipe writes, and cannot be resumed here. Start a new run "
+            "from one of its saved models, with init_adapter for an adapter."
+        )
+    if not isinstance(version, int) or not isinstance(files, dict) or PROGRESS not in files:
+        raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST} is missing or cannot be read.")
+    return files
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def _damage(path: Path, expected: dict[str, Any]) -> str | None:
+    try:
+        if (size := path.stat().st_size) != expected.get("bytes"):
+            return f"has {size} bytes instead of {expected.get('bytes')}"
+        return None if _describe(path) == expected else "does not match its checksum"
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"

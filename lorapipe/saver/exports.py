@@ -1,0 +1,117 @@
+"""Exports: folders that stock PEFT or Transformers loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+
+from lorapipe.batch import Position
+from lorapipe.ranks import Ranks
+from lorapipe.saver.shards import drained, require_unique, storable, write_model, write_tensors
+from lorapipe.saver.whole import MANIFEST, StorageError, read_json, to_json, whole_folder, writing_to
+from lorapipe.state import Exportable
+
+FINAL = "final"
+BEST = "best_loss"
+
+
+class ExportRecord(BaseModel):
+    """An export's manifest, from which a resumed run learns what it already has."""
+
+    position: Position
+    recipe: str
+    eval_digest: str
+    best_loss: float | None
+    files: list[str] = []
+
+
+def read_export(folder: Path) -> ExportRecord | None:
+    """None unless the folder is an export of ours."""
+    try:
+        return ExportRecord.model_validate(read_json(folder / MANIFEST))
+    except ValidationError:
+        return None
+
+
+@dataclass(frozen=True)
+class Exporter:
+    model: Exportable
+    tokenizer: Any
+    stop_token_ids: list[int]
+    dtype_name: str | None
+    ranks: Ranks
+
+    def write(self, target: Path, record: ExportRecord, model_card: str) -> None:
+        """Collective."""
+        dtype = getattr(torch, self.dtype_name) if self.dtype_name else None
+        with whole_folder(target, self.ranks) as folder:
+            if self.model.is_adapter:
+                files = self._write_adapter(folder, dtype)
+            else:
+                files = {shard.file for shard in write_model(folder, self.model.export_tensors(), self.ranks, dtype)}
+            with self.ranks.together(), writing_to(target):
+                if self.ranks.is_main:
+                    self._write_companions(folder)
+                    (folder / "README.md").write_text(model_card, encoding="utf-8")
+                    files |= {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+                    (folder / MANIFEST).write_text(to_json(record.model_dump() | {"files": sorted(files)}))
+
+    def _write_adapter(self, folder: Path, dtype: torch.dtype | None) -> set[str]:
+        # PEFT reads only a single file.
+        file = "adapter_model.safetensors"
+        with self.ranks.together(), drained(self.model.export_tensors()) as stream:
+            own = [(name, storable(name, tensor, dtype)) for name, tensor in stream]
+        tensors = [item for share in _gather_on_main(own, self.ranks) for item in share]
+        with self.ranks.together(), writing_to(folder):
+            if self.ranks.is_main:
+                require_unique(name for name, _ in tensors)
+                write_tensors(folder / file, dict(tensors))
+        return {file}
+
+    def _write_companions(self, folder: Path) -> None:
+        self.model.write_configs(folder)
+        try:
+            self.tokenizer.save_pretrained(folder)
+        except Exception as error:
+            # The tokenizers library reports a full disk as a bare Exception.
+            raise StorageError(f"Cannot write the tokenizer to {folder}: {error}") from error
+        model_config = read_json(folder / "config.json")
+        if self.dtype_name and not self.model.is_adapter:
+            (folder / "config.json").write_text(to_json(with_dtype(model_config, self.dtype_name)))
+        path = folder / "generation_config.json"
+        generation = read_json(path) or self._special_token_ids(model_config)
+        path.write_text(to_json(with_stop_tokens(generation, self.stop_token_ids)))
+
+    def _special_token_ids(self, model_config: dict[str, Any]) -> dict[str, Any]:
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        ids = {key: model_config.get(key, getattr(self.tokenizer, key)) for key in keys}
+        return {key: value for key, value in ids.items() if value is not None}
+
+
+def with_dtype(model_config: dict[str, Any], dtype_name: str) -> dict[str, Any]:
+    """The config with its dtype replaced, in its parts (such as `text_config`) and under its older name too."""
+
+    def replaced(table: dict[str, Any]) -> dict[str, Any]:
+        return table | {key: dtype_name for key in ("dtype", "torch_dtype") if key in table}
+
+    parts = {key: replaced(part) for key, part in model_config.items() if isinstance(part, dict)}
+    return replaced(model_config) | parts | {"dtype": dtype_name}
+
+
+def with_stop_tokens(generation_config: dict[str, Any], stop_token_ids: list[int]) -> dict[str, Any]:
+    known = generation_config.get("eos_token_id")
+    ids = list(dict.fromkeys([*([known] if isinstance(known, int) else known or []), *stop_token_ids]))
+    # Transformers rebuilds a generation config that carries this mark from config.json, without the new tokens.
+    kept = {key: value for key, value in generation_config.items() if key != "_from_model_config"}
+    return kept | ({"eos_token_id": ids if len(ids) > 1 else ids[0]} if ids else {})
+
+
+def _gather_on_main(value: Any, ranks: Ranks) -> list[Any]:
+    """Unlike `Ranks.gather`, this leaves no copy of everything on every rank."""
+    if ranks.world_size == 1:
+        return [value]
+    values = [None] * ranks.world_size if ranks.is_main else None
+    torch.distributed.gather_object(value, values, dst=0, group=ranks.group)
+    return values or []

@@ -1,0 +1,62 @@
+"""The README.md of an export."""
+
+from pathlib import Path
+
+import yaml
+
+from lorapipe.batch import Position
+from lorapipe.config import Config
+from lorapipe.config.saving_keys import SavingKeys
+from lorapipe.saver.run_folder import library_versions
+from lorapipe.saver.whole import to_json
+
+# The card may be published, and these can hold an account's name or a token in a command's arguments.
+PRIVATE_KEYS = {*SavingKeys.model_fields, "wandb", "cache_dir"}
+
+
+def model_card(config: Config, position: Position, metrics: dict[str, float], *, is_adapter: bool) -> str:
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["lorapipe", "lora"] if is_adapter else ["lorapipe"],
+    }
+    base = config.model
+    if Path(base).exists():
+        base = Path(base).resolve().name
+    elif not config.from_scratch:
+        # The Hub refuses a card whose base model is not a Hub id.
+        header["base_model"] = base
+    kind = "An adapter for" if is_adapter else "A model in the shape of" if config.from_scratch else "A fine-tune of"
+    loader, library = ("AutoPeftModelForCausalLM", "peft") if is_adapter else ("AutoModelForCausalLM", "transformers")
+    figures = "".join(f"| `{name}` | {value:.6g} |\n" for name, value in sorted(metrics.items()))
+    chosen = config.model_dump(mode="json", exclude_defaults=True, exclude=PRIVATE_KEYS)
+    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
+    return f"""---
+{yaml.safe_dump(header)}---
+
+# {config.run_name or f"{base}, trained with lorapipe"}
+
+{kind} `{base}`, saved after step {position.step}.
+
+```python
+from {library} import {loader}
+
+model = {loader}.from_pretrained("path/to/this/folder")
+```
+
+## Metrics
+
+The latest of each when this was saved.
+
+| Metric | Value |
+|---|---|
+{figures}
+## Config
+
+Keys that are not shown had their defaults, or only say where the run was saved.
+
+```json
+{to_json(chosen)}```
+
+Trained with {versions}.
+"""

@@ -1,0 +1,111 @@
+"""A run's folder: its name, its lock, and the record of each start."""
+
+import os
+import platform
+import shutil
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+import lorapipe
+from lorapipe.errors import UserError
+from lorapipe.ranks import Ranks
+from lorapipe.saver.whole import read_json, sync, to_json, whole_folder, write_whole_file
+
+GIVEN_CONFIG = "config.toml"
+RESOLVED_CONFIG = "resolved_config.json"
+NAME_FORMAT = "%Y%m%d_%H-%M-%S"
+LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "bitsandbytes", "hqq", "torch-optimi", "datasets")
+
+
+def create_run_folder(output_dir: Path) -> Path:
+    """Named by the time in UTC, or by the next second that no other run has taken."""
+    moment = datetime.now(UTC)
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        while True:
+            folder = output_dir.absolute() / moment.strftime(NAME_FORMAT)
+            with suppress(FileExistsError):
+                folder.mkdir()
+                sync(output_dir)
+                return folder
+            moment += timedelta(seconds=1)
+    except OSError as error:
+        raise UserError(f"output_dir = '{output_dir}': cannot make a folder there ({error.strerror}).") from error
+
+
+def lock_run_folder(folder: Path) -> BaseFileLock:
+    """The system holds the lock, so it ends with the process however that ends."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(
+            f"Another run is writing to {folder}. Stop it first, by creating the file save_quit in that folder, or "
+            "leave out resume_from_checkpoint to start a new run."
+        ) from error
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder} ({error.strerror}). To go on elsewhere, change output_dir and pass this folder "
+            "to --resume_from_checkpoint."
+        ) from error
+    return lock
+
+
+def last_started(folder: Path) -> datetime | None:
+    """When the run was last started or resumed; None for what is not a run's folder."""
+    with suppress(KeyError, ValueError):
+        return datetime.fromisoformat(read_json(folder / RESOLVED_CONFIG)["started"])
+    with suppress(ValueError):
+        return datetime.strptime(folder.name, NAME_FORMAT).replace(tzinfo=UTC) if folder.is_dir() else None
+    return None
+
+
+def list_runs(output_dir: Path) -> list[Path]:
+    """The one that was started or resumed last comes first."""
+    runs = [(started, folder) for folder in output_dir.glob("*") if (started := last_started(folder))]
+    return [folder for _, folder in sorted(runs, reverse=True)]
+
+
+def record_start(folder: Path, config_text: str, record: dict[str, Any]) -> None:
+    """Write the config as given and as resolved. Those of the start before move to `earlier_starts/N`."""
+    if earlier := [path for path in (folder / GIVEN_CONFIG, folder / RESOLVED_CONFIG) if path.exists()]:
+        history = folder / "earlier_starts"
+        number = 1 + max((int(path.name) for path in history.glob("*") if path.name.isdecimal()), default=0)
+        with whole_folder(history / str(number), Ranks()) as staging:
+            for path in earlier:
+                shutil.copyfile(path, staging / path.name)
+    write_whole_file(folder / GIVEN_CONFIG, config_text)
+    stamp = {"started": datetime.now(UTC).isoformat(), "versions": library_versions()}
+    write_whole_file(folder / RESOLVED_CONFIG, to_json(stamp | record))
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"lorapipe": lorapipe.__version__, "python": platform.python_version()}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def link_folder(source: Path, target: Path) -> None:
+    """Copy a folder whose files never change, as hard links where the file system allows."""
+    with whole_folder(target, Ranks()) as staging:
+        shutil.copytree(source, staging, copy_function=_link_or_copy, dirs_exist_ok=True)
+
+
+def copy_logs(source: Path, target: Path) -> None:
+    for log in [*source.glob("metrics.jsonl"), *source.glob("events.out.tfevents.*")]:
+        shutil.copyfile(log, target / log.name)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    if source.endswith(".safetensors"):
+        with suppress(OSError):
+            return os.link(source, target)
+    shutil.copyfile(source, target)
+    return None

@@ -1,0 +1,332 @@
+"""The Saver: everything that a run writes, from its first step to its last."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self, TypeVar
+
+from lorapipe.batch import Position, Step
+from lorapipe.config import Config, ConfigSource
+from lorapipe.errors import LorapipeError
+from lorapipe.ranks import Ranks
+from lorapipe.saver import changes, hub, storage
+from lorapipe.saver.after_export import AfterExport, check_command
+from lorapipe.saver.checkpoints import Checkpoint, Progress, list_checkpoints, restore, write_checkpoint
+from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_export
+from lorapipe.saver.model_card import model_card
+from lorapipe.saver.opening import fill_branch, set_aside_superseded, tidy_for_resume
+from lorapipe.saver.resume import Resume
+from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start
+from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests, exports_due, is_checkpoint_due
+from lorapipe.saver.whole import MANIFEST, StorageError, discard, set_aside, writing_to
+from lorapipe.state import Exportable, TrainingState
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 60
+"""The pause between tries, once the disk has failed a checkpoint."""
+
+
+class Saver:
+    """A context manager that holds the run's folder. Every method is collective.
+
+    When the disk fails a save in mid-run, training goes on, since stopping would throw away the very state that could
+    not be saved. `finish` then fails, if anything asked for is still missing.
+    """
+
+    folder: Path
+
+    def __init__(
+        self,
+        config: Config,
+        ranks: Ranks,
+        *,
+        source: ConfigSource,
+        state: TrainingState,
+        model: Exportable,
+        tokenizer: Any,
+        stop_token_ids: list[int],
+        data_fingerprint: str,
+        plan_version: int,
+        resume: Resume | None,
+        stop_requested: Callable[[], bool],
+        resolved: dict[str, Any],
+    ) -> None:
+        self._config = config
+        self._ranks = ranks
+        self._source = source
+        self._state = state
+        self._exporter = Exporter(model, tokenizer, stop_token_ids, config.save_dtype, ranks)
+        self._resume = resume
+        self._stop_requested = stop_requested
+        self._recipe = changes.recipe_digest(config, data_fingerprint)
+        self._eval_digest = changes.eval_digest(config)
+        self._progress = Progress(
+            position=resume.position if resume else Position(),
+            plan_version=plan_version,
+            data_fingerprint=data_fingerprint,
+            weight_fingerprints=changes.weight_fingerprints(config) if ranks.is_main else {},
+            settings=changes.settings(config),
+            resolved=resolved,
+            engine={},
+            best_loss=None,
+            metrics={},
+            exports_due=[],
+        )
+        self._best_step: int | None = None
+        self._step_exports: list[str] = []
+        """Those of this start, oldest first."""
+        self._missed_exports: list[str] = []
+        self._has_missed_checkpoint = False
+        self._cleanup = ExitStack()
+
+    @property
+    def position(self) -> Position:
+        return self._progress.position
+
+    def __enter__(self) -> Self:
+        try:
+            self._open()
+        except BaseException:
+            self._cleanup.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def note_eval(self, step_number: int, losses: dict[str, float]) -> None:
+        """Take a step's eval losses, by set. `after_step` exports the model if their mean is the best so far."""
+        self._note_metrics({f"eval/{name}/loss": loss for name, loss in losses.items()})
+        mean = fmean(losses.values()) if losses else math.nan
+        best = self._progress.best_loss
+        if math.isfinite(mean) and (best is None or mean < best):
+            self._progress.best_loss = mean
+            self._best_step = step_number
+            if step_number == self.position.step > 0:
+                self._try_exports([BEST])
+
+    def after_step(self, step: Step, scalars: dict[str, float]) -> bool:
+        """Save what is due. True when the run must stop, its state saved."""
+        self._progress.position = step.end
+        self._note_metrics({f"train/{name}": value for name, value in scalars.items()})
+        by_rank = self._ranks.gather(self._own_requests())
+        requests = replace(by_rank[0], signalled=any(own.signalled for own in by_rank))
+
+        exports = exports_due(self._config, step, requests) + [BEST] * (self._best_step == step.number)
+        # The checkpoint comes first, since a launcher may kill the ranks soon after a signal. It names the exports,
+        # so that a resumed run writes any that the kill prevented.
+        is_saved = is_checkpoint_due(self._config, step, requests) and self._try_checkpoint(exports, requests)
+        if requests.files:
+            self._on_main(lambda: self._remove_request_files(requests))
+        self._try_exports(exports)
+
+        # After the last step, finishing is as quick as stopping.
+        if step.is_last or not (is_saved and (requests.signalled or SAVE_QUIT in requests.files)):
+            return False
+        self._wait_while(self._commands.advance)
+        logger.info(f"Stopped after step {step.number}. Add --resume_from_checkpoint to go on.")
+        return True
+
+    def finish(self) -> None:
+        """Write `final/`, upload it if asked, and wait for `after_export`."""
+        if not self._on_main(lambda: self._has_export(FINAL)):
+            self._on_main(self._keep_earlier_final)
+            self._export(FINAL)
+        self._wait_while(self._commands.advance)
+        self._on_main(self._prune_exports)
+        if self._config.hub:
+            self._on_main(self._upload)
+        if missed := self._missed_exports + ["the last checkpoint"] * self._has_missed_checkpoint:
+            raise LorapipeError(f"{self.folder / FINAL} is whole, but the disk failed {', '.join(missed)}.")
+
+    def _open(self) -> None:
+        self.folder = self._on_main(self._open_folder)
+        storage.require_shared(self.folder / RESOLVED_CONFIG, self._ranks)
+        self._commands = AfterExport(self._config.after_export if self._ranks.is_main else (), self.folder)
+        self._cleanup.callback(self._commands.abandon)
+        self._commands.take_up_notes()
+
+        checkpoint = self._resume.checkpoint if self._resume else None
+        if checkpoint:
+            self._restore(checkpoint)
+        self._progress.best_loss = self._on_main(self._best_loss_so_far)
+        self._sizes = storage.estimate_sizes(self._config, self._state, self._exporter.model, self._ranks)
+        self._on_main(self._foresee_trouble)
+        if checkpoint:
+            due = checkpoint.progress.exports_due
+            self._try_exports(self._on_main(lambda: [name for name in due if not self._has_export(name)]))
+        self._wind_timer()
+
+    def _open_folder(self) -> Path:
+        check_command(self._config.after_export)
+        resume = self._resume
+        folder = resume.run_folder if resume and not resume.branches else create_run_folder(self._config.output_dir)
+        self._cleanup.callback(lock_run_folder(folder).release)
+        if resume and resume.branches:
+            fill_branch(folder, resume)
+        elif resume:
+            tidy_for_resume(resume)
+        set_aside_superseded(folder, self.position.step, self._recipe, self._eval_digest)
+        record = {
+            "source": self._source.path,
+            "overrides": self._source.overrides,
+            "resumed_from": resume.checkpoint.folder if resume and resume.checkpoint else None,
+            "recipe": self._recipe,
+            "resolved": self._progress.resolved,
+            "config": self._config.model_dump(mode="json"),
+        }
+        record_start(folder, self._source.text, record)
+        return folder
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        restore(checkpoint, self._state, self._ranks, with_optimizer=self._config.load_optimizer_states)
+        saved = checkpoint.progress
+        self._progress.metrics = dict(saved.metrics)
+        kinds = {changes.KINDS[change.key] for change in changes.compare(saved.settings, self._progress.settings)}
+        if not kinds & {changes.Kind.EVAL, changes.Kind.OBJECTIVE}:
+            self._progress.best_loss = saved.best_loss
+        for key, now in self._progress.model_dump(mode="json")["resolved"].items():
+            if saved.resolved.get(key, now) != now:
+                logger.info(f"Since the checkpoint, {changes.Change(key, saved.resolved[key], now)}")
+
+    def _best_loss_so_far(self) -> float | None:
+        # best_loss/ may be newer than the checkpoint, and steps that are done again must not put a worse one there.
+        export = read_export(self.folder / BEST)
+        losses = [self._progress.best_loss, export.best_loss if export else None]
+        return min((loss for loss in losses if loss is not None), default=None)
+
+    def _foresee_trouble(self) -> None:
+        if not self._has_export(FINAL):
+            storage.require_room(self.folder / FINAL, self._sizes.export)
+            storage.warn_if_room_is_short(self.folder, self._sizes, self._config.keep_states)
+        if self._config.hub:
+            hub.warn_if_logged_out(self._config.hub)
+
+    def _own_requests(self) -> Requests:
+        if not self._ranks.is_main:
+            return Requests(signalled=self._stop_requested())
+        self._commands.advance()
+        files = tuple(name for name in REQUEST_FILES if (self.folder / name).is_file())
+        return Requests(self._stop_requested(), time.monotonic() >= self._checkpoint_deadline, files)
+
+    def _remove_request_files(self, requests: Requests) -> None:
+        for name in requests.files:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _wind_timer(self) -> None:
+        minutes = self._config.checkpoint_every_n_minutes
+        self._checkpoint_deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
+
+    def _try_checkpoint(self, exports: list[str], requests: Requests) -> bool:
+        self._progress.engine = self._state.state_dict()
+        self._progress.exports_due = exports
+        try:
+            target = self.folder / f"global_step{self.position.step}"
+            self._on_main(lambda: storage.require_room(target, self._sizes.checkpoint))
+            write_checkpoint(self.folder, self._state, self._progress, self._ranks)
+        except StorageError as error:
+            if requests.signalled:
+                raise StorageError(f"{error}\nThe run stops unsaved; its earlier checkpoints are whole.") from error
+            logger.warning(f"{error}\nEarlier checkpoints are whole. Training goes on, and tries again in a minute.")
+            self._has_missed_checkpoint = True
+            self._checkpoint_deadline = time.monotonic() + RETRY_SECONDS
+            return False
+        logger.info(f"Saved checkpoint {target}")
+        self._has_missed_checkpoint = False
+        self._sizes.checkpoint = self._on_main(lambda: storage.folder_size(target))
+        self._on_main(self._prune_checkpoints)
+        self._wind_timer()
+        return True
+
+    def _try_exports(self, names: list[str]) -> None:
+        for name in names:
+            try:
+                self._export(name)
+            except StorageError as error:
+                logger.warning(f"{error}\nTraining goes on without this export.")
+                self._missed_exports.append(name)
+
+    def _export(self, name: str) -> None:
+        target = self.folder / name
+        # Only best_loss/ is written again and again, and must not change under a command that is reading it.
+        self._wait_while(lambda: self._commands.advance() and self._commands.is_using(name))
+        self._on_main(lambda: storage.require_room(target, self._sizes.export))
+        self._on_main(lambda: self._commands.expect(name))
+        record = ExportRecord(
+            position=self.position,
+            recipe=self._recipe,
+            eval_digest=self._eval_digest,
+            best_loss=self._progress.best_loss,
+        )
+        is_adapter = self._exporter.model.is_adapter
+        card = model_card(self._config, self.position, self._progress.metrics, is_adapter=is_adapter)
+        self._exporter.write(target, record, card)
+        logger.info(f"Exported {target}")
+        self._missed_exports = [missed for missed in self._missed_exports if missed != name]
+        self._sizes.export = self._on_main(lambda: storage.folder_size(target))
+        self._commands.submit(name)
+        if name.startswith("step"):
+            self._step_exports.append(name)
+            self._on_main(self._prune_exports)
+
+    def _has_export(self, name: str) -> bool:
+        record = read_export(self.folder / name)
+        return record is not None and record.position.step >= self.position.step
+
+    def _keep_earlier_final(self) -> None:
+        if record := read_export(self.folder / FINAL):
+            moved = set_aside(self.folder / FINAL, f"{FINAL}.step{record.position.step}")
+            logger.info(f"The run was extended. Its earlier final export is now {moved}")
+
+    def _upload(self) -> None:
+        record = read_export(self.folder / FINAL)
+        assert record and self._config.hub
+        hub.upload(self.folder / FINAL, record, self._config.hub)
+
+    def _prune_checkpoints(self) -> None:
+        if keep := self._config.keep_states:
+            ours = [path for path in list_checkpoints(self.folder) if (path / MANIFEST).exists()]
+            for path in ours[:-keep]:
+                self._prune(path)
+
+    def _prune_exports(self) -> None:
+        if keep := self._config.keep_states:
+            for name in self._step_exports[:-keep]:
+                if not self._commands.is_using(name):
+                    self._prune(self.folder / name)
+                    self._step_exports.remove(name)
+
+    def _prune(self, folder: Path) -> None:
+        try:
+            if folder.is_dir() and not folder.is_symlink():
+                discard(folder)
+        except OSError as error:
+            logger.warning(f"Cannot prune {folder}: {error}")
+
+    def _note_metrics(self, metrics: dict[str, float]) -> None:
+        self._progress.metrics |= {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
+
+    def _wait_while(self, is_busy: Callable[[], bool]) -> None:
+        """Wait for rank 0 in short turns, so that no rank times out and a signal is heeded."""
+        while True:
+            busy, signalled = zip(*self._ranks.gather((is_busy(), self._stop_requested())), strict=True)
+            if not any(busy):
+                return
+            if any(signalled):
+                self._commands.abandon()
+            time.sleep(0.05)
+
+    def _on_main(self, work: Callable[[], T]) -> T:
+        def guarded() -> T:
+            with writing_to(self._config.output_dir):
+                return work()
+
+        return self._ranks.decide(guarded)

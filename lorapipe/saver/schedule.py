@@ -1,0 +1,39 @@
+"""What is to be saved after a step."""
+
+from dataclasses import dataclass
+
+from lorapipe.batch import Step
+from lorapipe.config import Config
+
+SAVE, SAVE_QUIT = REQUEST_FILES = ("save", "save_quit")
+
+
+@dataclass(frozen=True)
+class Requests:
+    """What the signals, the clock and the user's files ask for. Only rank 0 looks at the last two."""
+
+    signalled: bool = False
+    timer: bool = False
+    files: tuple[str, ...] = ()
+
+
+def exports_due(config: Config, step: Step, requests: Requests) -> list[str]:
+    names = []
+    if _is_multiple(step.number, config.save_steps) or requests.files:
+        names.append(f"step{step.number}")
+    if step.ends_epoch and _is_multiple(step.end.epoch, config.save_every_n_epochs):
+        names.append(f"epoch{step.end.epoch}")
+    return names
+
+
+def is_checkpoint_due(config: Config, step: Step, requests: Requests) -> bool:
+    return (
+        requests != Requests()
+        or _is_multiple(step.number, config.checkpoint_steps)
+        or (config.save_checkpoint_on_epoch_end and (step.ends_epoch or step.is_last))
+        or (config.checkpoint_on_save and bool(exports_due(config, step, requests)))
+    )
+
+
+def _is_multiple(number: int, interval: int | None) -> bool:
+    return interval is not None and interval > 0 and number % interval == 0

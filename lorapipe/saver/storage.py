@@ -1,0 +1,83 @@
+"""Foreseeing trouble with the disk: too little room, or a folder that not every machine sees."""
+
+import logging
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.filesize import decimal
+
+from lorapipe.config import Config
+from lorapipe.errors import UserError
+from lorapipe.ranks import Ranks
+from lorapipe.saver.whole import StorageError
+from lorapipe.state import Exportable, TrainingState
+
+logger = logging.getLogger(__name__)
+
+SHARING_PATIENCE_SECONDS = 60
+"""NFS remembers for this long that a file was missing."""
+
+
+@dataclass
+class Sizes:
+    """The bytes of one checkpoint and of one export: estimates at first, then those of the last one written."""
+
+    checkpoint: int
+    export: int
+
+
+def estimate_sizes(config: Config, state: TrainingState, model: Exportable, ranks: Ranks) -> Sizes:
+    """Collective. It draws every tensor once, so a model that cannot be exported fails now and not days later."""
+    own = Sizes(checkpoint=0, export=0)
+    for _, parameter in state.parameter_states():
+        moments = 2 * (parameter.weight.numel() if "8bit" in config.optimizer.type else parameter.weight.nbytes)
+        own.checkpoint += parameter.weight.nbytes + (sum(t.nbytes for t in parameter.optimizer.values()) or moments)
+    for _, tensor in model.export_tensors():
+        is_cast = config.save_dtype and tensor.is_floating_point()
+        own.export += tensor.numel() * (getattr(torch, str(config.save_dtype)) if is_cast else tensor.dtype).itemsize
+    shares = ranks.gather(own)
+    return Sizes(sum(share.checkpoint for share in shares), sum(share.export for share in shares))
+
+
+def require_room(target: Path, size: int) -> None:
+    """Refuse a write that would fill the disk, which would take the logs down too."""
+    if size > (free := shutil.disk_usage(target.parent).free):
+        raise StorageError(f"Cannot write {target}: it needs {decimal(size)}, and the disk has {decimal(free)} free.")
+
+
+def warn_if_room_is_short(folder: Path, sizes: Sizes, keep_states: int | None) -> None:
+    # A new checkpoint is whole before an old one is pruned, so there is always one more than are kept.
+    checkpoints = (keep_states or 1) + 1
+    needed = checkpoints * sizes.checkpoint + sizes.export
+    if needed > (free := shutil.disk_usage(folder).free):
+        logger.warning(
+            f"The disk of {folder} has {decimal(free)} free, but {checkpoints} checkpoints and an export take about "
+            f"{decimal(needed)}. Free some space, or saves will fail."
+        )
+
+
+def require_shared(file: Path, ranks: Ranks) -> None:
+    """Check that every rank sees what rank 0 sees in the file. Collective."""
+    expected = ranks.decide(lambda: _content(file))
+    deadline = time.monotonic() + SHARING_PATIENCE_SECONDS
+    while blind := [rank for rank, sees in enumerate(ranks.gather(_content(file) == expected)) if not sees]:
+        if ranks.broadcast(time.monotonic() > deadline):
+            raise UserError(
+                f"Rank {', '.join(map(str, blind))} cannot see {file.parent}. On several machines, output_dir must be "
+                "on storage that they share, mounted at the same path on each."
+            )
+        time.sleep(0.5)
+
+
+def _content(file: Path) -> bytes | None:
+    try:
+        return file.read_bytes()
+    except OSError:
+        return None
+
+
+def folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
