@@ -18,6 +18,7 @@ _SPEAKER_HEAD_START_SECONDS = 5
 _QUIET_VARIABLES = {
     "TRANSFORMERS_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_VERBOSITY": "error",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
@@ -69,6 +70,17 @@ def print_error(message: str) -> None:
         sys.stdout.flush()
     with suppress(OSError):
         print(f"error: {message}", file=sys.stderr, flush=True)
+
+
+def hand_back_terminal() -> None:
+    """Before an exit that skips all clean-up: a live display has hidden the cursor, and left it mid-line."""
+    from lorapipe.console import console
+
+    with suppress(OSError):
+        if console.is_terminal and _placement().rank == 0:
+            console.show_cursor()
+            console.file.write("\n")
+        console.file.flush()
 
 
 def report_once(error: LorapipeError) -> None:
