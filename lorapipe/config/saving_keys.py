@@ -1,8 +1,9 @@
 """Keys that say what a run writes, when, and what it resumes from."""
 
+import re
 from pathlib import Path
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from lorapipe.config.table import DtypeName, Table
 
@@ -13,7 +14,14 @@ class Hub(Table):
     revision: str | None = None
     """The branch. Default: `main`."""
     private: bool = True
-    """Whether a new repository is private."""
+    """Make a new repository private, and refuse to upload to a public one."""
+
+    @field_validator("repo_id")
+    @classmethod
+    def _check_repo_id(cls, repo_id: str) -> str:
+        if not re.fullmatch(r"([\w.-]+/)?[\w.-]{1,96}", repo_id, re.ASCII):
+            raise ValueError("must be 'owner/name' or 'name', in letters, digits, '-', '_' and '.'")
+        return repo_id
 
 
 class SavingKeys(Table):
@@ -30,7 +38,7 @@ class SavingKeys(Table):
     checkpoint_on_save: bool = False
     """Write a checkpoint with each export by step or epoch."""
     save_checkpoint_on_epoch_end: bool = True
-    """Write a checkpoint when an epoch ends."""
+    """Write a checkpoint when an epoch ends, and after the last step."""
     checkpoint_steps: PositiveInt | None = None
     """Write a checkpoint every so many steps."""
     checkpoint_every_n_minutes: NonNegativeFloat | None = None

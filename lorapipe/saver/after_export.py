@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,7 +15,9 @@ from lorapipe.saver.exports import read_export
 logger = logging.getLogger(__name__)
 
 # A command that inherited these would take itself for one of the run's ranks.
-LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "GROUP_", "ROLE_", "CROSS_", "TORCHELASTIC_")
+LAUNCHER_VARIABLE = re.compile(
+    r"((LOCAL|GROUP|ROLE|CROSS)_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+)
 
 
 def check_command(command: tuple[str, ...]) -> None:
@@ -94,5 +97,5 @@ class AfterExport:
 
 
 def _start(arguments: list[str]) -> subprocess.Popen[bytes]:
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
+    environment = {key: value for key, value in os.environ.items() if not LAUNCHER_VARIABLE.fullmatch(key)}
     return subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=environment)

@@ -51,7 +51,7 @@ _KEYS = {
     Kind.EVAL: "eval_datasets eval_max_rows",
     Kind.RECIPE: """
         epochs max_steps gradient_accumulation_steps global_batch_size gradient_clipping
-        lr_scheduler warmup_steps warmup_ratio lr_decay_steps force_constant_lr
+        lr_scheduler warmup_steps warmup_ratio lr_decay_steps lr_polynomial_power lr_step_factor force_constant_lr
         optimizer.lr optimizer.lr_min optimizer.beta1 optimizer.beta2 optimizer.eps optimizer.weight_decay
         optimizer.use_loraplus optimizer.loraplus_lr_ratio
         model_weight_dtype lora_dropout scale_weight_norms sliding_window
@@ -135,7 +135,7 @@ def weight_fingerprints(config: Config) -> dict[str, str]:
     """A digest of samples from each local folder of weights: it knows a moved folder, and notices a refilled one."""
     fingerprints = {}
     for key, folder in {"model": config.model, "init_adapter": config.init_adapter}.items():
-        if folder and (files := sorted(Path(folder).glob("*.safetensors"))):
+        if folder and (files := sorted(filter(Path.is_file, Path(folder).glob("*.safetensors")))):
             fingerprints[key] = hashlib.sha256(b"".join(map(_samples, files))).hexdigest()
     return fingerprints
 

@@ -47,7 +47,8 @@ def set_aside_superseded(folder: Path, step: int, recipe: str, eval_digest: str)
         if "." in export.name or not (record := read_export(export)):
             continue
         if export.name == BEST:
-            is_superseded = record.eval_digest != eval_digest
+            # It stays the run's best under a new rate, say; but a run that starts over may be another model.
+            is_superseded = record.eval_digest != eval_digest or (step == 0 and record.recipe != recipe)
         else:
             is_superseded = record.position.step > step and record.recipe != recipe
         if is_superseded:

@@ -5,6 +5,7 @@ import platform
 import shutil
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,7 @@ def record_start(folder: Path, config_text: str, record: dict[str, Any]) -> None
     write_whole_file(folder / RESOLVED_CONFIG, to_json(stamp | record))
 
 
+@cache
 def library_versions() -> dict[str, str]:
     versions = {"lorapipe": lorapipe.__version__, "python": platform.python_version()}
     for name in LIBRARIES:

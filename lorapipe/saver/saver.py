@@ -157,6 +157,7 @@ class Saver:
         checkpoint = self._resume.checkpoint if self._resume else None
         if checkpoint:
             self._restore(checkpoint)
+            self._on_main(self._prune_checkpoints)
         self._progress.best_loss = self._on_main(self._best_loss_so_far)
         self._sizes = storage.estimate_sizes(self._config, self._state, self._exporter.model, self._ranks)
         self._on_main(self._foresee_trouble)
