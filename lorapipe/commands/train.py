@@ -1,7 +1,6 @@
 """Train a model, starting one rank per GPU unless a launcher has done so."""
 
 import json
-import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from lorapipe.launch.devices import check_gpus_suffice, choose_rank_count, count_gpus
     from lorapipe.launch.placement import find_placement
-    from lorapipe.launch.supervisor import supervise
+    from lorapipe.launch.supervisor import start_ranks
     from lorapipe.launch.voice import muted
 
     if placement := find_placement():
@@ -59,7 +58,7 @@ def run(args: Namespace) -> int:
         _load(args, ranks)
     if ranks == 1:
         return _train(args, *_load(args, ranks))
-    return supervise([sys.executable, "-m", "lorapipe", *args.argv], ranks)
+    return start_ranks(args.argv, ranks)
 
 
 def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSource]":

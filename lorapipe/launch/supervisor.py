@@ -5,10 +5,12 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from lorapipe.errors import LorapipeError
 from lorapipe.launch.placement import LOOPBACK, Placement
@@ -19,14 +21,23 @@ GRACE_SECONDS = 15.0
 """How long ranks get to report a failure and end by themselves. A stop on request has no limit: saving takes time."""
 
 
-def supervise(command: Sequence[str], count: int) -> int:
-    """Run `command` as `count` ranks, and return the run's exit status."""
+def start_ranks(argv: Sequence[str], count: int) -> int:
+    """Run `lorapipe *argv` as `count` ranks, and return the run's exit status."""
+    env = dict(os.environ)
+    # The ranks must import this very package, installed or not, and nothing from the working directory (-P).
+    root = Path(__file__).parents[2]
+    if root.name not in ("site-packages", "dist-packages"):
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
+    return supervise([sys.executable, "-P", "-m", "lorapipe", *argv], count, env)
+
+
+def supervise(command: Sequence[str], count: int, env: Mapping[str, str] = os.environ) -> int:
     ranks: list[subprocess.Popen[bytes]] = []
     with StopSignals() as signals, _reserved_port() as port:
         try:
             for rank in range(count):
-                env = os.environ | Placement(rank, count, rank, count, LOOPBACK, port).variables()
-                ranks.append(subprocess.Popen(command, env=env, preexec_fn=partial(die_with, os.getpid())))
+                place = Placement(rank, count, rank, count, LOOPBACK, port).variables()
+                ranks.append(subprocess.Popen(command, env={**env, **place}, preexec_fn=partial(die_with, os.getpid())))
             statuses = _wait(ranks, signals)
         finally:
             for process in ranks:

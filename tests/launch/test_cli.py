@@ -29,7 +29,7 @@ def calls(monkeypatch):
     calls = []
     monkeypatch.setattr(devices, "count_gpus", lambda: 0)
     monkeypatch.setattr(train, "_train", lambda args, config, source: calls.append(config) or 0)
-    monkeypatch.setattr(supervisor, "supervise", lambda *arguments: calls.append(arguments) or 0)
+    monkeypatch.setattr(supervisor, "start_ranks", lambda *arguments: calls.append(arguments) or 0)
     return calls
 
 
@@ -90,7 +90,7 @@ def test_the_resume_flag_reaches_the_config(config, calls, flag, expected):
 def test_several_stages_start_the_same_command_once_each(config, calls):
     words = ["train", "--config", str(config), "--set", "pipeline_stages=3"]
     assert cli.main(words) == 0
-    assert calls == [([sys.executable, "-m", "lorapipe", *words], 3)]
+    assert calls == [(words, 3)]
 
 
 def test_under_a_launcher_nothing_is_started(config, calls, monkeypatch):

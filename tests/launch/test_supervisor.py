@@ -11,7 +11,9 @@ from textwrap import dedent
 import psutil
 import pytest
 
+from lorapipe import __version__
 from lorapipe.launch.processes import is_alive
+from lorapipe.launch.supervisor import start_ranks
 from tests.launch.waiting import wait_for
 
 SUPERVISOR = """
@@ -63,6 +65,13 @@ def finish(process):
     """Reads to the end of the pipe, which comes only when every process that shares it has gone."""
     output = process.stdout.read()
     return process.wait(), output
+
+
+def test_ranks_import_nothing_from_the_working_directory(tmp_path, monkeypatch, capfd):
+    (tmp_path / "lorapipe.py").write_text("print('a stray file')")
+    monkeypatch.chdir(tmp_path)
+    assert start_ranks(["--version"], 1) == 0
+    assert capfd.readouterr().out == f"lorapipe {__version__}\n"
 
 
 def test_ranks_get_their_places_and_a_port_that_rank_0_can_listen_on(supervise):
