@@ -1,18 +1,24 @@
 """From a file and the command line to a `Config`."""
 
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from lorapipe.config.conflicts import check_conflicts
+from lorapipe.config.deepspeed_file import apply_deepspeed_file
+from lorapipe.config.findings import Findings
+from lorapipe.config.notices import adjust, notice_unused
+from lorapipe.config.overrides import apply_override
+from lorapipe.config.paths import resolve_paths
 from lorapipe.config.schema import Config
-from lorapipe.errors import UserError
+from lorapipe.config.toml_file import parse_toml, read_text
+from lorapipe.config.validation import validate
 
 
 @dataclass(frozen=True)
 class ConfigSource:
+    """The config as the user gave it."""
+
     path: Path
     text: str
     overrides: tuple[str, ...] = ()
@@ -25,21 +31,22 @@ def load_config(
     deepspeed_config: Path | None = None,
     world_size: int | None = None,
 ) -> tuple[Config, ConfigSource]:
-    if deepspeed_config:
-        raise UserError("--deepspeed_config is not read yet.")
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        values = tomllib.loads(text)
-        for override in overrides:
-            key, _, word = override.partition("=")
-            *tables, name = key.split(".")
-            table = values
-            for part in tables:
-                table = table[int(part)] if part.isdigit() else table.setdefault(part, {})  # type: ignore[index]
-            try:
-                table[name] = tomllib.loads(f"value = {word}")["value"]
-            except tomllib.TOMLDecodeError:
-                table[name] = word
-        return Config.model_validate(values), ConfigSource(Path(path), text, tuple(overrides))
-    except (OSError, tomllib.TOMLDecodeError, ValidationError) as error:
-        raise UserError(f"{path}: {error}") from error
+    """Raises one `UserError` that names every mistake; otherwise logs what is set in vain.
+
+    `overrides` win over `deepspeed_config`, and that over the file. Local paths come back absolute. Without
+    `world_size`, what depends on the number of ranks is not checked.
+    """
+    source = ConfigSource(Path(path), read_text(Path(path)), tuple(overrides))
+    findings = Findings(source.path)
+
+    values = parse_toml(source.text, findings)
+    overridden = {key for override in overrides if (key := apply_override(values, override, findings))}
+    if deepspeed_config is not None:
+        apply_deepspeed_file(values, Path(deepspeed_config), findings, world_size=world_size, keep=overridden)
+
+    config = resolve_paths(validate(values, findings), findings)
+    check_conflicts(config, world_size, findings)
+    notice_unused(config, findings)
+    config = adjust(config, findings)
+    findings.conclude()
+    return config, source

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+
+from lorapipe.config.reference import documents
+from lorapipe.config.shapes import config_shape
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.parametrize("name", ["config.md", "config.schema.json"])
+def test_the_generated_documents_are_current(name):
+    is_current = (DOCS / name).read_text(encoding="utf-8") == documents()[name]
+    assert is_current, "Run `python -m lorapipe.config.reference`."
+
+
+def test_every_key_is_on_the_page_with_its_meaning():
+    page = documents()["config.md"]
+    for _, table in config_shape().tables():
+        for name, key in table.keys.items():
+            assert key.schema.get("description"), name
+            assert f"| `{name}` |" in page
