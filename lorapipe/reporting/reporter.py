@@ -1,42 +1,107 @@
 """The one object that the trainer hands its figures to."""
 
-import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 from lorapipe.batch import Step
 from lorapipe.config import Config
+from lorapipe.reporting.event_file import EventFile
+from lorapipe.reporting.metrics_file import MetricsFile
+from lorapipe.reporting.progress import ProgressDisplay
+from lorapipe.reporting.wandb_run import WandbRun
 from lorapipe.state import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class Tracker(Protocol):
+    def write(self, step: int, metrics: Metrics) -> None:
+        """Takes whole tags. A step may come twice in a row: with its training, then with its eval."""
+
+    def close(self, failed: bool) -> None: ...
 
 
 class Reporter:
+    """A context manager, which does nothing on ranks other than the main one.
+
+    Entering it drops whatever the folder holds of the steps after `start_step`. No failure of a tracker is raised.
+    """
+
     def __init__(self, config: Config, folder: Path, *, is_main: bool, start_step: int, total_steps: int) -> None:
         self._config = config
-        self._path = folder / "metrics.jsonl"
+        self._folder = folder
         self._is_main = is_main
-        self._entries: dict[int, dict[str, float]] = {}
-        if is_main and start_step and self._path.exists():
-            entries = map(json.loads, self._path.read_text().splitlines())
-            self._entries = {entry["step"]: entry for entry in entries if entry["step"] <= start_step}
+        self._start_step = start_step
+        self._total_steps = total_steps
+        self._display: ProgressDisplay | None = None
+        self._trackers: dict[str, Tracker] = {}
+        self._failing: set[str] = set()
 
     def __enter__(self) -> Self:
+        if self._is_main:
+            self._open("metrics.jsonl", lambda: MetricsFile(self._folder, self._start_step))
+            self._open("TensorBoard", lambda: EventFile(self._folder, self._start_step))
+            if self._config.wandb:
+                self._open("Weights & Biases", lambda: WandbRun(self._config, self._folder))
+            self._display = ProgressDisplay(self._config, self._start_step, self._total_steps)
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        pass
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._display:
+            with self._surviving("the terminal"):
+                self._display.close()
+        for name, tracker in self._trackers.items():
+            with self._surviving(name):
+                tracker.close(failed=kind is not None)
 
     def logs(self, step: Step) -> bool:
+        """Whether this step's metrics are written. The same on all ranks."""
         return step.is_last or step.number % self._config.logging_steps == 0
 
     def train_step(self, step: Step, metrics: Metrics) -> None:
+        """Call on every step, logged or not."""
+        if self._display is None:
+            return
         if self.logs(step):
-            self._write(step.number, {f"train/{name}": value for name, value in metrics.scalars.items()})
+            self._write(step.number, {"train": metrics})
+        with self._surviving("the terminal"):
+            self._display.train_step(step, metrics.scalars)
 
     def evaluation(self, step_number: int, results: dict[str, Metrics], seconds: float) -> None:
-        tags = {f"eval/{name}/{key}": value for name in results for key, value in results[name].scalars.items()}
-        self._write(step_number, tags | {"eval/eval_time_sec": seconds})
+        """Call after `train_step` of the same step, or with step 0."""
+        if self._display is None:
+            return
+        groups = {f"eval/{name}": metrics for name, metrics in results.items()}
+        self._write(step_number, groups | {"eval": Metrics({"eval_time_sec": seconds})})
+        with self._surviving("the terminal"):
+            self._display.evaluation(step_number, results, seconds)
 
-    def _write(self, step: int, scalars: dict[str, float]) -> None:
-        if self._is_main:
-            self._entries.setdefault(step, {"step": step}).update(scalars)
-            self._path.write_text("".join(json.dumps(entry) + "\n" for entry in self._entries.values()))
+    def _open(self, name: str, make: Callable[[], Tracker]) -> None:
+        with self._surviving(name):
+            self._trackers[name] = make()
+
+    def _write(self, step_number: int, groups: dict[str, Metrics]) -> None:
+        tagged = Metrics()
+        for prefix, metrics in groups.items():
+            tagged.scalars |= {f"{prefix}/{name}": float(value) for name, value in metrics.scalars.items()}
+            tagged.histograms |= {
+                f"{prefix}/{name}": value for name, value in metrics.histograms.items() if value.counts
+            }
+        for name, tracker in self._trackers.items():
+            with self._surviving(name):
+                tracker.write(step_number, tagged)
+
+    @contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        """Days of training are worth more than their log. Each spell of failures is named once."""
+        try:
+            yield
+        except Exception as error:
+            if name not in self._failing:
+                self._failing.add(name)
+                logger.warning("Cannot report to %s, and training goes on: %s: %s", name, type(error).__name__, error)
+        else:
+            self._failing.discard(name)

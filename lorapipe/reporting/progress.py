@@ -1,0 +1,75 @@
+"""What the user watches: a bar on a terminal, and plain lines in a log."""
+
+import time
+from collections import deque
+
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from lorapipe.batch import Step
+from lorapipe.config import Config
+from lorapipe.console import console
+from lorapipe.state import Metrics
+
+RECENT_STEPS = 200
+"""The time left comes from the pace of so many steps, with the evals and saves between them."""
+
+
+class ProgressDisplay:
+    def __init__(self, config: Config, start_step: int, total_steps: int) -> None:
+        self._steps_per_print = config.steps_per_print
+        self._total_steps = total_steps
+        self._began = time.monotonic()
+        self._step_ends = deque([self._began], maxlen=RECENT_STEPS + 1)
+        self._bar = Progress(
+            TextColumn(
+                "{task.description}", style="bold", markup=False, table_column=Column(max_width=20, no_wrap=True)
+            ),
+            BarColumn(bar_width=None),
+            TextColumn("{task.completed}/{task.total}  {task.fields[figures]}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            expand=True,
+            disable=not console.is_interactive,
+        )
+        self._task = self._bar.add_task(
+            config.run_name or "Training", total=total_steps, completed=start_step, figures=""
+        )
+        if console.is_interactive:
+            self._bar.start()
+
+    def train_step(self, step: Step, scalars: dict[str, float]) -> None:
+        self._step_ends.append(time.monotonic())
+        loss = f"loss {scalars['loss']:.4f}" if "loss" in scalars else "skipped"
+        speed = f"{scalars['tokens_per_second']:,.0f} tokens/s"
+        if console.is_interactive:
+            self._bar.update(self._task, completed=step.number, figures=f"{loss}  {speed}  {self._time(step)}")
+        elif step.number % self._steps_per_print == 0 or step.is_last:
+            norm = f"  grad norm {scalars['grad_norm']:.3g}" if "grad_norm" in scalars else ""
+            console.print(
+                f"step {step.number}/{self._total_steps}  epoch {scalars['epoch']:.2f}  {loss}{norm}"
+                f"  lr {scalars['lr']:.2e}  {speed}  {self._time(step)}"
+            )
+
+    def evaluation(self, step_number: int, results: dict[str, Metrics], seconds: float) -> None:
+        if len(self._step_ends) == 1:
+            self._step_ends[0] = time.monotonic()  # An eval before training says nothing of the pace.
+        losses = [
+            f"{name} loss {found.scalars['loss']:.4f}" for name, found in results.items() if "loss" in found.scalars
+        ]
+        console.print("  ".join([f"eval at step {step_number}", *losses, f"took {_clock(seconds)}"]))
+
+    def close(self) -> None:
+        if console.is_interactive:
+            self._bar.stop()
+
+    def _time(self, step: Step) -> str:
+        if step.is_last:
+            return f"took {_clock(self._step_ends[-1] - self._began)}"
+        pace = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
+        return f"{_clock(pace * max(0, self._total_steps - step.number))} left"
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

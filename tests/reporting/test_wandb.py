@@ -1,0 +1,86 @@
+import json
+from unittest.mock import MagicMock
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from lorapipe.state import Histogram, Metrics
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in "CONFIG", "CACHE", "DATA":
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path_factory.mktemp("wandb")))
+    yield
+    wandb.teardown()
+
+
+@pytest.fixture
+def fake_run(monkeypatch):
+    monkeypatch.setattr(wandb, "init", MagicMock(return_value=MagicMock(step=0)))
+    return wandb.init.return_value
+
+
+def records(path):
+    """A `.wandb` file is a LevelDB log: 7-byte heads, and records that may be split at 32 KiB blocks."""
+    data, offset, pieces = path.read_bytes(), 7, b""
+    while offset < len(data):
+        if -offset % 32768 < 7:
+            offset += -offset % 32768
+        length, kind = int.from_bytes(data[offset + 4 : offset + 6], "little"), data[offset + 6]
+        pieces += data[offset + 7 : offset + 7 + length]
+        offset += 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def test_an_offline_run_gets_the_same_numbers(run, caplog):
+    with run.reporter(run_name="mine", wandb={"project": "tests", "tags": ["a"]}) as reporter:
+        run.evaluate(reporter, 0)
+        run.train(reporter, 1, 2)
+        run.evaluate(reporter, 2)
+    wandb.teardown()
+    assert "Cannot report" not in caplog.text
+    (path,) = run.folder.glob("wandb/offline-run-*/*.wandb")
+    described = next(record.run for record in records(path) if record.HasField("run"))
+    assert (described.project, described.display_name, list(described.tags)) == ("tests", "mine", ["a"])
+    rows = [
+        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
+        for record in records(path)
+        if record.HasField("history")
+    ]
+    for row, line in zip(rows, (run.folder / "metrics.jsonl").read_text().splitlines(), strict=True):
+        entry = json.loads(line)
+        assert entry == {tag: row["_step" if tag == "step" else tag] for tag in entry}
+    assert rows[1]["train/log_loss_hist.values"] == [4, 2]
+
+
+def test_resuming_goes_on_with_the_same_run(run, fake_run):
+    with run.reporter(wandb={}) as reporter:
+        run.train(reporter, 1, 2, 3)
+    fake_run.step = 4
+    with run.reporter(start_step=2, wandb={}) as reporter:
+        run.train(reporter, 3, 4)
+    first, second = (call.kwargs for call in wandb.init.call_args_list)
+    assert (second["id"], second["resume"]) == (first["id"], "allow")
+    assert [call.kwargs["step"] for call in fake_run.log.call_args_list] == [1, 2, 3, 4]
+
+
+def test_a_histogram_with_too_many_bins_is_coarsened(run, fake_run):
+    with run.reporter(wandb={}) as reporter:
+        reporter.evaluation(0, {"a": Metrics({}, {"h": Histogram(list(range(1026)), [1] * 1025)})}, 1)
+    sent = fake_run.log.call_args.args[0]["eval/a/h"]
+    assert (sum(sent.histogram), sent.bins[:2], sent.bins[-1]) == (1025, [0, 3], 1025)
+
+
+@pytest.mark.parametrize("call", ["init", "log", "finish"])
+def test_a_failure_is_named_once_and_stops_nothing(run, fake_run, caplog, call):
+    getattr(wandb if call == "init" else fake_run, call).side_effect = RuntimeError("no network")
+    with run.reporter(wandb={}) as reporter:
+        run.train(reporter, 1, 2)
+    assert caplog.text.count("no network") == 1
+    assert len((run.folder / "metrics.jsonl").read_text().splitlines()) == 2
