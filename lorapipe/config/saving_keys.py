@@ -44,7 +44,7 @@ class SavingKeys(Table):
     checkpoint_every_n_minutes: NonNegativeFloat | None = None
     """Write a checkpoint when so many minutes have passed since the last."""
     keep_states: PositiveInt | None = None
-    """Keep only so many checkpoints, and so many `stepN` exports of the current start."""
+    """Keep only so many checkpoints, and so many `stepN` exports of the current start. Default, or -1: all."""
     resume_from_checkpoint: bool | str = False
     """Go on from the newest whole checkpoint in `output_dir`, or from the folder given."""
     load_optimizer_states: bool = True
@@ -53,3 +53,8 @@ class SavingKeys(Table):
     """Upload the final export."""
     after_export: tuple[str, ...] = ()
     """A command to run after each export, as a list of arguments. `{dir}` stands for the export's folder."""
+
+    @field_validator("keep_states", mode="before")
+    @classmethod
+    def _keep_all(cls, count: object) -> object:
+        return None if count == -1 else count

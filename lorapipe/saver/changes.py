@@ -121,9 +121,10 @@ def kind_of(change: Change, config: Config) -> Kind:
     return Kind.RECIPE if change.key in unused_by_plan else KINDS[change.key]
 
 
-def recipe_digest(config: Config, data_fingerprint: str) -> str:
-    """Equal for two configs that train the same weights."""
-    return _digest(config, set(Kind) - {Kind.FREE, Kind.EVAL, Kind.DATA}, data_fingerprint)
+def recipe_digest(config: Config, data_fingerprint: str, weights: dict[str, str]) -> str:
+    """Equal for two configs that train the same model, wherever their files lie."""
+    kinds = set(Kind) - {Kind.FREE, Kind.EVAL, Kind.DATA}
+    return _digest(config.model_copy(update=weights), kinds, data_fingerprint)
 
 
 def eval_digest(config: Config) -> str:

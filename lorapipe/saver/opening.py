@@ -7,7 +7,7 @@ from lorapipe.errors import UserError
 from lorapipe.saver.checkpoints import list_checkpoints
 from lorapipe.saver.exports import BEST, read_export
 from lorapipe.saver.resume import Resume
-from lorapipe.saver.run_folder import copy_logs, link_folder
+from lorapipe.saver.run_folder import copy_logs, last_started, link_folder
 from lorapipe.saver.schedule import REQUEST_FILES
 from lorapipe.saver.whole import recover, set_aside
 
@@ -17,10 +17,12 @@ logger = logging.getLogger(__name__)
 def fill_branch(folder: Path, resume: Resume) -> None:
     """Give a new folder what the old one held at the checkpoint, so that it can be resumed on its own."""
     assert resume.checkpoint
-    copy_logs(resume.run_folder, folder)
-    best = read_export(resume.run_folder / BEST)
-    if best and best.position.step <= resume.position.step:
-        link_folder(resume.run_folder / BEST, folder / BEST)
+    # A checkpoint that was copied somewhere has nothing to do with what lies beside it.
+    if last_started(resume.run_folder):
+        copy_logs(resume.run_folder, folder)
+        best = read_export(resume.run_folder / BEST)
+        if best and best.position.step <= resume.position.step:
+            link_folder(resume.run_folder / BEST, folder / BEST)
     link_folder(resume.checkpoint.folder, folder / f"global_step{resume.position.step}")
     logger.warning(
         f"{resume.run_folder} stays as it is, and the run goes on in {folder}. "

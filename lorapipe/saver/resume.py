@@ -49,7 +49,8 @@ def find_resume(config: Config, ranks: Ranks, *, data_fingerprint: str, plan_ver
     """What `resume_from_checkpoint` points to; None for a new run. Collective, and it changes nothing of the run."""
     if not config.resume_from_checkpoint:
         return None
-    recipe = recipe_digest(config, data_fingerprint)
+    weights = ranks.decide(lambda: weight_fingerprints(config))
+    recipe = recipe_digest(config, data_fingerprint, weights)
     search = ranks.decide(lambda: _search(config, recipe))
     if search is None:
         return None
@@ -62,7 +63,7 @@ def find_resume(config: Config, ranks: Ranks, *, data_fingerprint: str, plan_ver
         if checkpoint is None:
             logger.warning(f"{search.run_folder} ended before its first checkpoint, and starts again from step 0.")
             return Resume(Position(), search.run_folder)
-        _check_changes(checkpoint, config, data_fingerprint, plan_version)
+        _check_changes(checkpoint, config, weights, data_fingerprint, plan_version)
         return Resume(checkpoint.progress.position, search.run_folder, checkpoint, search.branches, damaged)
 
     return ranks.decide(conclude)
@@ -142,15 +143,16 @@ def _finished_without_checkpoint(search: _Search, checkpoint: Checkpoint | None,
     return None
 
 
-def _check_changes(checkpoint: Checkpoint, config: Config, data_fingerprint: str, plan_version: int) -> None:
+def _check_changes(
+    checkpoint: Checkpoint, config: Config, weights: dict[str, str], data_fingerprint: str, plan_version: int
+) -> None:
     saved = checkpoint.progress
-    fingerprints = weight_fingerprints(config)
     changes = [c for c in compare(saved.settings, settings(config)) if c.key != "resume_from_checkpoint"]
     refusals = []
     for change in changes:
-        if reason := _objection(change, config, saved, fingerprints, data_fingerprint):
+        if reason := _objection(change, config, saved, weights, data_fingerprint):
             refusals.append(f"{change} ({reason})")
-    for key, fingerprint in fingerprints.items():
+    for key, fingerprint in weights.items():
         if saved.weight_fingerprints.get(key, fingerprint) != fingerprint and key not in {c.key for c in changes}:
             refusals.append(f"{key}: the weights in that folder are not those that the run began with")
     if saved.data_fingerprint != data_fingerprint:
@@ -175,12 +177,12 @@ def _check_changes(checkpoint: Checkpoint, config: Config, data_fingerprint: str
 
 
 def _objection(
-    change: Change, config: Config, saved: Progress, fingerprints: dict[str, str], data_fingerprint: str
+    change: Change, config: Config, saved: Progress, weights: dict[str, str], data_fingerprint: str
 ) -> str | None:
     match kind_of(change, config):
         case Kind.FIXED:
             return "fixed for the length of a run"
-        case Kind.WEIGHTS if saved.weight_fingerprints.get(change.key, "") != fingerprints.get(change.key):
+        case Kind.WEIGHTS if saved.weight_fingerprints.get(change.key, "") != weights.get(change.key):
             return "only the same weights may move to another folder"
         case Kind.DATA if saved.data_fingerprint != data_fingerprint:
             return "it changes the training rows"

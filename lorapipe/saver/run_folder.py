@@ -101,8 +101,18 @@ def link_folder(source: Path, target: Path) -> None:
 
 
 def copy_logs(source: Path, target: Path) -> None:
-    for log in [*source.glob("metrics.jsonl"), *source.glob("events.out.tfevents.*")]:
+    for log in _logs(source):
         shutil.copyfile(log, target / log.name)
+
+
+def sync_logs(folder: Path) -> None:
+    """Else a power cut could leave a checkpoint that is ahead of the metrics."""
+    for log in _logs(folder):
+        sync(log)
+
+
+def _logs(folder: Path) -> list[Path]:
+    return [*folder.glob("metrics.jsonl"), *folder.glob("events.out.tfevents.*")]
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -21,7 +21,7 @@ from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_exp
 from lorapipe.saver.model_card import model_card
 from lorapipe.saver.opening import fill_branch, set_aside_superseded, tidy_for_resume
 from lorapipe.saver.resume import Resume
-from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start
+from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start, sync_logs
 from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests, exports_due, is_checkpoint_due
 from lorapipe.saver.whole import MANIFEST, StorageError, discard, set_aside, writing_to
 from lorapipe.state import Exportable, TrainingState
@@ -58,7 +58,9 @@ class Saver:
         resume: Resume | None,
         stop_requested: Callable[[], bool],
         resolved: dict[str, Any],
+        heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
+        """`heartbeat` is called between saves and during waits, which must not be taken for a stall."""
         self._config = config
         self._ranks = ranks
         self._source = source
@@ -66,13 +68,15 @@ class Saver:
         self._exporter = Exporter(model, tokenizer, stop_token_ids, config.save_dtype, ranks)
         self._resume = resume
         self._stop_requested = stop_requested
-        self._recipe = changes.recipe_digest(config, data_fingerprint)
+        self._heartbeat = heartbeat
+        weights = ranks.decide(lambda: changes.weight_fingerprints(config))
+        self._recipe = changes.recipe_digest(config, data_fingerprint, weights)
         self._eval_digest = changes.eval_digest(config)
         self._progress = Progress(
             position=resume.position if resume else Position(),
             plan_version=plan_version,
             data_fingerprint=data_fingerprint,
-            weight_fingerprints=changes.weight_fingerprints(config) if ranks.is_main else {},
+            weight_fingerprints=weights,
             settings=changes.settings(config),
             resolved=resolved,
             engine={},
@@ -227,11 +231,13 @@ class Saver:
         self._checkpoint_deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
 
     def _try_checkpoint(self, exports: list[str], requests: Requests) -> bool:
+        self._heartbeat()
         self._progress.engine = self._state.state_dict()
         self._progress.exports_due = exports
         try:
             target = self.folder / f"global_step{self.position.step}"
             self._on_main(lambda: storage.require_room(target, self._sizes.checkpoint))
+            self._on_main(lambda: sync_logs(self.folder))
             write_checkpoint(self.folder, self._state, self._progress, self._ranks)
         except StorageError as error:
             if requests.signalled:
@@ -318,6 +324,7 @@ class Saver:
     def _wait_while(self, is_busy: Callable[[], bool]) -> None:
         """Wait for rank 0 in short turns, so that no rank times out and a signal is heeded."""
         while True:
+            self._heartbeat()
             busy, signalled = zip(*self._ranks.gather((is_busy(), self._stop_requested())), strict=True)
             if not any(busy):
                 return

@@ -103,6 +103,14 @@ def test_the_batches_may_change_between_epochs(tmp_path):
     assert resume(tmp_path, micro_batch_size_per_gpu=2, plan_version=2).steps[0] == 5
 
 
+def test_a_finished_run_is_known_after_its_base_model_has_moved(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/model.safetensors").write_bytes(b"weights")
+    run(tmp_path / "runs", model=str(tmp_path / "base"), save_checkpoint_on_epoch_end=False)
+    shutil.move(tmp_path / "base", tmp_path / "moved")
+    assert resume(tmp_path / "runs", model=str(tmp_path / "moved")).steps == []
+
+
 def test_the_base_model_may_move_but_not_change(tmp_path):
     (tmp_path / "base").mkdir()
     (tmp_path / "base/model.safetensors").write_bytes(bytes(100_000))

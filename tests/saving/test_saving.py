@@ -22,6 +22,7 @@ NO_EPOCH_SAVES = {"save_every_n_epochs": 0, "save_checkpoint_on_epoch_end": Fals
     [
         ({}, "epoch1 epoch2 global_step4 global_step8"),
         ({"save_every_n_epochs": 2, "save_checkpoint_on_epoch_end": False}, "epoch2"),
+        ({"keep_states": -1}, "epoch1 epoch2 global_step4 global_step8"),
         ({"max_steps": 5}, "epoch1 global_step4 global_step5"),
         (NO_EPOCH_SAVES, ""),
         (NO_EPOCH_SAVES | {"save_steps": 3}, "step3 step6"),
