@@ -17,7 +17,7 @@ class DatasetEntry(Table):
     )
     """Default: detected from the file and its columns."""
     sequence_len: PositiveInt | None = None
-    """The longest row, in tokens. Default: 4,096, or the model's context if that is shorter."""
+    """The longest row, in tokens. Default: 4,096, or the model's context if that is shorter; none if pretokenized."""
     eval_size: NonNegativeFloat = 0
     """The share of rows held out for eval, or from 1 up their number."""
     columns: dict[str, str] = Field(default_factory=dict)
@@ -36,8 +36,8 @@ class DatasetEntry(Table):
     """A Hub dataset's config name."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """In a conversation: every reply, the last reply, or every token."""
-    overlong: Literal["truncate", "drop"] = "truncate"
-    """What becomes of a row longer than `sequence_len`."""
+    overlong: Literal["truncate", "drop"] | None = None
+    """What becomes of a row longer than `sequence_len`. Default: `drop` for `pretokenized` and `axolotl`, else cut."""
     on_bad_row: Literal["error", "skip"] = "error"
     """What becomes of a row that cannot be read. Skipped rows are counted."""
 

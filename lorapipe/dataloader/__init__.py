@@ -1,0 +1,20 @@
+"""From files to micro-batches: reading, chat masks, the cache, mixing and the batch plan."""
+
+from lorapipe.dataloader.audit import print_audit, print_samples, print_summary
+from lorapipe.dataloader.loader import PipelineDataLoader
+from lorapipe.dataloader.plan import PLAN_VERSION
+from lorapipe.dataloader.prepare import PreparedData, prepare_data
+from lorapipe.dataloader.rows import RowSet
+from lorapipe.dataloader.tokenizer import load_tokenizer
+
+__all__ = [
+    "PLAN_VERSION",
+    "PipelineDataLoader",
+    "PreparedData",
+    "RowSet",
+    "load_tokenizer",
+    "prepare_data",
+    "print_audit",
+    "print_samples",
+    "print_summary",
+]

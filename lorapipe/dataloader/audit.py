@@ -1,0 +1,148 @@
+"""Showing what will be trained: figures for each dataset, and sample rows."""
+
+import logging
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from lorapipe.batch import IGNORED, Row, TokenSequence
+from lorapipe.console import console
+from lorapipe.dataloader.examples import printable
+from lorapipe.dataloader.loader import PipelineDataLoader
+from lorapipe.dataloader.prepare import PreparedData
+from lorapipe.dataloader.rows import Numbers, RowSet, Selection
+
+logger = logging.getLogger(__name__)
+
+_HISTOGRAM_BARS = 8
+_BAR_WIDTH = 30
+_SHOWN_RUN_CHARACTERS = 4000
+
+
+def print_summary(data: PreparedData, loader: PipelineDataLoader) -> None:
+    """A line for each dataset, and a warning for each fault."""
+    warned = set()
+    for title, selection, is_trained in _selections(data):
+        logger.info("%s: %s", printable(title), _size(selection))
+        if id(selection.store) not in warned and (faults := _faults(selection, data if is_trained else None)):
+            found = "; ".join(f"{what}: {count:,}" for what, count in faults.items() if count)
+            if found:
+                logger.warning("%s: %s", printable(selection.name), found)
+        warned.add(id(selection.store))
+    logger.info("%s", _batches(loader))
+
+
+def print_audit(data: PreparedData, loader: PipelineDataLoader) -> None:
+    shown = set()
+    for title, selection, is_trained in _selections(data):
+        console.print(Text.assemble((printable(title), "bold"), f": {_size(selection)}"))
+        if id(selection.store) not in shown:
+            shown.add(id(selection.store))
+            report = selection.store.report
+            console.print(f"  read: {report.read:,} ({', '.join(report.shapes)})")
+            for what, count in _faults(selection, data if is_trained else None).items():
+                console.print(f"  {what}: {count:,}", style="yellow" if count else None)
+            for message in report.skipped:
+                console.print(f"    skipped {message}")
+            if report.stop_tokens:
+                console.print(f"  stop tokens: {printable(' '.join(report.stop_tokens))}")
+        for line in _histogram(selection.facts("lengths").max(axis=1)):
+            console.print(f"  {line}")
+        console.print()
+    console.print(_batches(loader))
+
+
+def print_samples(data: PreparedData, tokenizer: Any, count: int) -> None:
+    """The first rows of each training dataset, with the trained tokens coloured or in brackets."""
+    coloured = console.is_terminal and not console.no_color and console.color_system is not None
+    if count:
+        console.print(f"\nTrained tokens are {'green' if coloured else 'in [[double brackets]]'}.")
+    for selection in data.train.selections:
+        rows = RowSet([selection])
+        for place in range(min(count, len(rows))):
+            _print_row(rows[place], tokenizer, coloured)
+
+
+def _selections(data: PreparedData) -> Iterator[tuple[str, Selection, bool]]:
+    for selection in data.train.selections:
+        yield selection.name, selection, True
+    for name, rows in data.evals.items():
+        yield f"{name} (eval)", rows.selections[0], False
+
+
+def _size(selection: Selection) -> str:
+    lengths = selection.facts("lengths")
+    tokens, distinct = int(lengths.sum(dtype=np.int64)), np.count_nonzero(np.bincount(selection.rows))
+    rows = f"{len(selection):,} {'pair' if selection.store.holds_pairs else 'row'}{'s' * (len(selection) != 1)}"
+    rows += f" ({distinct:,} before repeats)" if distinct < len(selection) else ""
+    share = selection.facts("trained").sum(dtype=np.int64) / tokens
+    return f"{rows}, {tokens:,} tokens, {share:.0%} trained, longest {lengths.max():,}"
+
+
+def _faults(selection: Selection, data: PreparedData | None) -> dict[str, int]:
+    """`data` is given for a training dataset, which is compared with the eval sets."""
+    report = selection.store.report
+    faults = {
+        "truncated": report.truncated,
+        **({f"dropped, {reason}": count for reason, count in report.dropped.items()} or {"dropped": 0}),
+        "replies without a stop token": report.replies_without_stop,
+        **report.notes,
+    }
+    for name, rows in data.evals.items() if data else ():
+        shared = np.isin(selection.facts("digest"), rows.facts("digest"))
+        faults[f"rows shared with eval set {printable(name)}"] = len(np.unique(selection.rows[shared]))
+    return faults
+
+
+def _batches(loader: PipelineDataLoader) -> str:
+    computed, room, micro_batches = loader.token_counts()
+    line = f"{loader.steps_per_epoch:,} steps per epoch, {micro_batches:,} micro-batches"
+    line += f", packing efficiency {computed / room:.1%}"
+    if saved := int(loader.rows.lengths.sum()) - computed:
+        line += f", {saved / (saved + computed):.0%} of tokens saved by shared prefixes"
+    return line
+
+
+def _histogram(lengths: Numbers) -> Iterator[str]:
+    shortest = int(lengths.min())
+    width = (int(lengths.max()) - shortest) // _HISTOGRAM_BARS + 1
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    for number, count in enumerate(counts):
+        start = shortest + number * width
+        bar = "#" * -(-count * _BAR_WIDTH // max(counts))
+        yield f"{start:>7,} - {min(start + width - 1, lengths.max()):<7,} tokens {count:>9,} {bar}".rstrip()
+
+
+def _print_row(row: Row, tokenizer: Any, coloured: bool) -> None:
+    sides = (", chosen", ", rejected") if len(row.sequences) == 2 else ("",)
+    for side, sequence in zip(sides, row.sequences, strict=True):
+        title = f"{printable(row.dataset)}, row {row.index + 1}{side}"
+        console.print(f"\n{title}: {len(sequence):,} tokens, {sequence.trained_tokens:,} trained", style="bold")
+        text = Text()
+        for run, is_trained in _runs(sequence, tokenizer):
+            if coloured:
+                text.append(run.replace("\n", "\\n\n") if is_trained else run, "green" if is_trained else "dim")
+            else:
+                text.append(f"[[{run}]]" if is_trained else run)
+        console.print(text)
+
+
+def _runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
+    trained = (sequence.labels != IGNORED).tolist()
+    start = 0
+    for is_trained, run in groupby(trained):
+        end = start + len(list(run))
+        # Decoded after the token before it, because some tokenizers drop the space that a text begins with.
+        before, text = (
+            tokenizer.decode(sequence.input_ids[max(start - 1, 0) : stop].tolist(), clean_up_tokenization_spaces=False)
+            for stop in (start, end)
+        )
+        text = text.removeprefix(before)
+        if (left_out := len(text) - _SHOWN_RUN_CHARACTERS) > 0:
+            half = _SHOWN_RUN_CHARACTERS // 2
+            text = f"{text[:half]} ... ({left_out:,} more characters) ... {text[-half:]}"
+        yield printable(text), is_trained
+        start = end

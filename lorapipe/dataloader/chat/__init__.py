@@ -1,0 +1,1 @@
+"""Conversations: their messages in one form, the named templates, and which tokens are the replies."""

@@ -1,0 +1,68 @@
+"""What a row of a file holds, whatever its format and columns were."""
+
+import unicodedata
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Message = dict[str, Any]
+
+
+class BadRowError(Exception):
+    """Why one row cannot be used. The caller knows where the row is, and whether to stop or skip it."""
+
+
+@dataclass(frozen=True)
+class Document:
+    """Running text. A long file comes in several pieces."""
+
+    text: str
+    begins: bool = True
+    ends: bool = True
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Text that goes through no chat template. Only what follows the prompt is trained."""
+
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    trained: tuple[int, ...]
+    """The places in `messages` of the replies to train."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+
+
+Example = tuple[Document | Completion | Conversation | Tokens, ...]
+"""One part, or the chosen and the rejected part of a preference pair."""
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that a terminal obeys none of them."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(character)[1:-1] if _is_control(character) else character for character in text)
+
+
+def excerpt(value: Any, limit: int = 60) -> str:
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def _is_control(character: str) -> bool:
+    if character in "\n\t":
+        return False
+    reorders = unicodedata.bidirectional(character) in ("LRO", "RLO", "LRE", "RLE", "LRI", "RLI", "FSI")
+    return reorders or unicodedata.category(character) in ("Cc", "Cs")

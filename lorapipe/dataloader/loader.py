@@ -1,0 +1,120 @@
+"""Steps, as consecutive slices of each epoch's plan."""
+
+from collections.abc import Iterator
+from itertools import count, pairwise
+
+import numpy as np
+
+from lorapipe.batch import MicroBatch, Position, Step
+from lorapipe.config import Config
+from lorapipe.dataloader.mixing import copy_numbers
+from lorapipe.dataloader.plan import Budget, Plan, Planner, Sharing
+from lorapipe.dataloader.rows import RowSet
+from lorapipe.seeds import derive_seed
+
+_BEGINNING = Position()
+
+
+class PipelineDataLoader:
+    """Every rank builds the same one. A step holds the micro-batches of all replicas, and the engine deals them out."""
+
+    def __init__(
+        self,
+        rows: RowSet,
+        config: Config,
+        *,
+        micro_batches_per_step: int,
+        packed: bool = True,
+        share_prefixes: bool = False,
+    ) -> None:
+        self.rows = rows
+        self.micro_batches_per_step = micro_batches_per_step
+        self.budget = Budget(config.micro_batch_size_per_gpu, config.batch_size_tokens, packed, config.group_by_length)
+        self._planner = Planner(rows.lengths, self.budget, _sharing(rows) if share_prefixes and packed else None)
+        self._seed, self._max_steps = config.seed, config.max_steps
+        self._epochs = config.epochs or (None if config.max_steps else 1)
+        self._plans: dict[int | None, Plan] = {}
+        self._plan_sizes: dict[int, int] = {}
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._steps_in(len(self._plan(0)))
+
+    def total_steps(self, start: Position = _BEGINNING) -> int:
+        """The number of the last step."""
+        last = start.step
+        if self._epochs is None:
+            return max(last, self._max_steps or 0)
+        for epoch in range(start.epoch, self._epochs):
+            if self._max_steps and last >= self._max_steps:
+                break
+            if epoch not in self._plan_sizes:
+                self._plan(epoch)
+            last += self._steps_in(max(self._plan_sizes[epoch] - (start.offset if epoch == start.epoch else 0), 0))
+        return max(start.step, min(last, self._max_steps or last))
+
+    def steps(self, start: Position = _BEGINNING) -> Iterator[Step]:
+        last, position = self.total_steps(start), start
+        for epoch in count(start.epoch):
+            if position.step >= last:
+                return
+            for step in self._slices(self._plan(epoch), position, last):
+                position = step.end
+                yield step
+            position = Position(position.step, epoch + 1)
+
+    def one_pass(self) -> Iterator[Step]:
+        """Every row exactly once, in the same micro-batches each time."""
+        plan = self._plan(None)
+        return self._slices(plan, _BEGINNING, self._steps_in(len(plan)))
+
+    def micro_batch_lengths(self) -> list[list[int]]:
+        """For each micro-batch of the first epoch, the tokens that each of its sequences computes."""
+        plan = self._plan(0)
+        present = self.rows.lengths[plan.order] > 0
+        lengths = self._planner.computed_lengths(plan)[present].tolist()
+        ends = np.cumsum(plan.sums(present.sum(axis=1))).tolist()
+        return [lengths[start:end] for start, end in pairwise([0, *ends])]
+
+    def token_counts(self) -> tuple[int, int, int]:
+        """Of the first epoch: the tokens that it computes apart from padding, with padding, and its micro-batches."""
+        plan = self._plan(0)
+        costs = self._planner.costs(plan)
+        room = np.maximum(costs, self.budget.tokens or 0)
+        return int(self._planner.computed_lengths(plan).sum()), int(room.sum()), len(plan)
+
+    def _slices(self, plan: Plan, start: Position, last: int) -> Iterator[Step]:
+        offsets = range(start.offset, len(plan), self.micro_batches_per_step)
+        for number, offset in zip(range(start.step + 1, last + 1), offsets, strict=False):
+            end = min(offset + self.micro_batches_per_step, len(plan))
+            micro_batches = tuple(
+                MicroBatch(tuple(self.rows[row] for row in plan[index].tolist()), (start.epoch, index))
+                for index in range(offset, end)
+            )
+            position = Position(number, start.epoch, end) if end < len(plan) else Position(number, start.epoch + 1)
+            yield Step(micro_batches, position, start.epoch + end / len(plan), is_last=number == last)
+
+    def _steps_in(self, micro_batches: int) -> int:
+        return -(-micro_batches // self.micro_batches_per_step)
+
+    def _plan(self, epoch: int | None) -> Plan:
+        """`None` is the unshuffled plan. Those of later epochs are not kept."""
+        if epoch in self._plans:
+            return self._plans[epoch]
+        seed = None if epoch is None else derive_seed(self._seed, "plan", epoch)
+        plan = self._planner.plan(seed, largest_first=epoch == 0)
+        if not epoch:
+            self._plans[epoch] = plan
+        if epoch is not None:
+            self._plan_sizes[epoch] = len(plan)
+        return plan
+
+
+def _sharing(rows: RowSet) -> Sharing:
+    """Each repeat of a dataset has groups of its own, so that a row is not drawn towards its own copies."""
+    groups = rows.facts("group")
+    copies = np.concatenate([copy_numbers(selection.rows) for selection in rows.selections])
+    _, number, members = np.unique(groups + copies.astype(np.uint64), return_inverse=True, return_counts=True)
+    shares = (groups > 0) & (members[number] > 1)
+    prefixes = rows.facts("group_prefix").astype(np.int64)
+    return Sharing(rows.facts("pair_prefix").astype(np.int64), np.where(shares, number + 1, 0), prefixes * shares)

@@ -1,0 +1,59 @@
+"""Filling a token budget. Items come in the order given, and are named by their place in it."""
+
+from bisect import bisect_right
+from collections import defaultdict
+
+
+def pack(costs: list[int], capacity: int) -> list[list[int]]:
+    """Take items in order while they leave a usable gap, then close the gap with the best fit among all the rest.
+
+    Unlike packing by decreasing size, this keeps each bin a mostly random sample. An item over capacity goes alone.
+    """
+    waiting = defaultdict(list)
+    for item in range(len(costs) - 1, -1, -1):
+        waiting[costs[item]].append(item)
+    sizes = sorted(waiting)
+    usable_gap = sorted(costs)[len(costs) // 4]
+    placed = bytearray(len(costs))
+
+    def best_fit(room: int) -> int | None:
+        while at := bisect_right(sizes, room):
+            items = waiting[sizes[at - 1]]
+            while items:
+                if not placed[item := items.pop()]:
+                    return item
+            del sizes[at - 1]
+        return None
+
+    bins: list[list[int]] = []
+    room = -1
+    for item, cost in enumerate(costs):
+        if placed[item]:
+            continue
+        if room - cost < usable_gap:
+            while (filler := best_fit(room)) is not None:
+                bins[-1].append(filler)
+                placed[filler] = True
+                room -= costs[filler]
+            room = -1
+            if placed[item]:
+                continue
+            bins.append([])
+            room = capacity
+        bins[-1].append(item)
+        placed[item] = True
+        room -= cost
+    return bins
+
+
+def pack_padded(lengths: list[int], widths: list[int], capacity: int) -> list[list[int]]:
+    """Each item is `width` sequences, and a bin costs its sequences times its longest."""
+    bins: list[list[int]] = []
+    longest = sequences = 0
+    for item, (length, width) in enumerate(zip(lengths, widths, strict=True)):
+        longest, sequences = max(longest, length), sequences + width
+        if longest * sequences > capacity or not bins:
+            bins.append([])
+            longest, sequences = length, width
+        bins[-1].append(item)
+    return bins

@@ -1,0 +1,186 @@
+"""From the config's dataset entries to the rows that a run trains and evaluates on."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import uuid4
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from lorapipe.config import Config
+from lorapipe.config.data_keys import DatasetEntry
+from lorapipe.dataloader import mixing
+from lorapipe.dataloader.axolotl import read_axolotl
+from lorapipe.dataloader.cache import Cache, CacheEntry
+from lorapipe.dataloader.encoder import RowRules
+from lorapipe.dataloader.readers.files import format_of
+from lorapipe.dataloader.rows import RowSet, Selection
+from lorapipe.dataloader.source import Source
+from lorapipe.dataloader.tokenizer import ModelLimits
+from lorapipe.errors import UserError
+
+if TYPE_CHECKING:
+    from lorapipe.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: RowSet
+    evals: dict[str, RowSet]
+    fingerprint: str
+    """Of the training rows and their order. Paths, names and sets that are only evaluated do not count."""
+    longest_sequence: int
+    stop_token_ids: list[int]
+    """The tokens that are trained as the ends of replies."""
+    special_token_ids: list[int]
+    """The added tokens that occur in the training datasets."""
+
+
+@dataclass(frozen=True)
+class _Tokenized:
+    cached: CacheEntry
+    eval_size: float
+    max_rows: int | None
+    """For running text, whose rows exist only once it is cut."""
+
+
+def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_objective: bool = True) -> PreparedData:
+    """Collective. `check_objective` refuses rows that do not suit `[rl]`, or its absence."""
+    entries = (*config.datasets, *config.eval_datasets)
+    names = list(_names(entries))
+    tokenized = _once_per_machine(ranks, lambda: _tokenize_all(config, tokenizer, names))
+    with ranks.together():
+        data = _assemble(config, tokenizer, names, tokenized)
+        if check_objective:
+            _check_objective(config, data)
+    if len(set(ranks.gather(data.fingerprint))) > 1:
+        raise UserError(
+            "The machines of this run hold different training data. Give each the same files and tokenizer."
+        )
+    return data
+
+
+def _names(entries: Sequence[DatasetEntry]) -> Iterator[str]:
+    unnamed = count()
+    return (entry.name or f"dataset{next(unnamed)}" for entry in entries)
+
+
+def _unique(name: str, taken: Sequence[str]) -> str:
+    return next(choice for choice in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if choice not in taken)
+
+
+def _once_per_machine(ranks: "Ranks", work: Callable[[], T]) -> T:
+    """The other ranks wait on a file lock, which has no time limit and is freed if the working rank dies."""
+    if ranks.world_size == 1:
+        return work()
+    lock = FileLock(Path(tempfile.gettempdir()) / f"lorapipe-{ranks.broadcast(uuid4().hex)}-{_first_rank(ranks)}.lock")
+    if ranks.is_local_main:
+        lock.acquire()
+    ranks.gather(None)
+    result: Any = None
+    with ranks.together():
+        try:
+            if ranks.is_local_main:
+                result = work()
+            else:
+                lock.acquire()
+        finally:
+            lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
+    return ranks.gather(result)[_first_rank(ranks)]
+
+
+def _first_rank(ranks: "Ranks") -> int:
+    return ranks.rank - ranks.local_rank
+
+
+def _tokenize_all(config: Config, tokenizer: Any, names: Sequence[str]) -> list[_Tokenized]:
+    limits, cache = ModelLimits.read(config, tokenizer), Cache(config.cache_dir, tokenizer)
+    tokenized, faults = [], []
+    for name, entry in zip(names, (*config.datasets, *config.eval_datasets), strict=True):
+        try:
+            tokenized.append(_tokenize(name, entry, config, limits, cache))
+        except UserError as error:
+            faults.append(str(error))
+    if faults:
+        raise UserError("\n".join(dict.fromkeys(faults)))
+    return tokenized
+
+
+def _tokenize(name: str, entry: DatasetEntry, config: Config, limits: ModelLimits, cache: Cache) -> _Tokenized:
+    sources, eval_size, overlong = (Source.of(entry),), entry.eval_size, entry.overlong
+    if entry.dataset_type == "axolotl":
+        file = read_axolotl(entry, keep_templates=not config.chat_template)
+        if file.unused_keys:
+            logger.warning("%s: these keys have no effect here: %s", entry.dataset_path, ", ".join(file.unused_keys))
+        sources, overlong = file.sources, overlong or "drop"
+        eval_size = eval_size if file.val_set_size is None else file.val_set_size
+    elif Path(entry.dataset_path).suffix.lower() in (".yml", ".yaml"):
+        raise UserError(f"{entry.dataset_path}: to read an Axolotl file, set dataset_type = 'axolotl'.")
+    rules = RowRules(limits, entry.sequence_len, overlong, entry.on_bad_row == "skip", entry.max_rows)
+    is_text = entry.dataset_type == "textfile" or format_of(Path(entry.dataset_path)) == "text"
+    return _Tokenized(cache.fetch(name, sources, rules), eval_size, entry.max_rows if is_text else None)
+
+
+def _assemble(config: Config, tokenizer: Any, names: Sequence[str], tokenized: Sequence[_Tokenized]) -> PreparedData:
+    trained: list[Selection] = []
+    evals: dict[str, RowSet] = {}
+    row_names: list[str] = []
+    for name, entry, dataset in zip(names, (*config.datasets, *config.eval_datasets), tokenized, strict=True):
+        store = dataset.cached.open()
+        row_names.append(_unique(name, row_names))
+        whole = Selection(row_names[-1], store, np.arange(len(store))[: dataset.max_rows])
+        if len(trained) < len(config.datasets):
+            kept, held = mixing.split_off_eval(whole, dataset.eval_size)
+            kept = mixing.subsample(kept, entry.subsample)
+            trained.append(mixing.resize(kept, len(kept) * entry.num_repeats))
+            held = mixing.subsample(held, entry.subsample) if (entry.subsample or 1) < 1 else held
+        else:
+            held = mixing.subsample(whole, entry.subsample)
+        if len(held):
+            evals[_unique(name, list(evals))] = RowSet([replace(held, rows=held.rows[: config.eval_max_rows])])
+
+    train = RowSet(_combine(config, trained))
+    stops = {token for selection in trained for token in selection.store.report.stop_tokens}
+    return PreparedData(
+        train=train,
+        evals=evals,
+        fingerprint=xxhash.xxh3_128_hexdigest(train.facts("digest").tobytes()),
+        longest_sequence=max(int(rows.lengths.max()) for rows in (train, *evals.values())),
+        stop_token_ids=sorted(tokenizer.convert_tokens_to_ids(list(stops))),
+        special_token_ids=sorted({token for selection in trained for token in selection.store.added_token_ids}),
+    )
+
+
+def _combine(config: Config, selections: list[Selection]) -> list[Selection]:
+    weights = [entry.sample_weight for entry in config.datasets]
+    if config.dataset_combination_mode == "concatenate":
+        if len(set(weights)) > 1:
+            logger.warning("sample_weight has no effect unless dataset_combination_mode = 'interleave'.")
+        return selections
+    until_all_end = config.dataset_interleave_stopping_strategy == "all_exhausted"
+    return mixing.interleave(selections, weights, config.batch_size_tokens is not None, until_all_end)
+
+
+def _check_objective(config: Config, data: PreparedData) -> None:
+    for selection in (selection for rows in (data.train, *data.evals.values()) for selection in rows.selections):
+        if selection.store.holds_pairs and not config.rl:
+            raise UserError(
+                f"{selection.name} holds preference pairs, which need an [rl] table with method = 'dpo' or 'orpo'."
+            )
+        if config.rl and not selection.store.holds_pairs:
+            raise UserError(
+                f"[rl] needs preference pairs, and {selection.name} has no `chosen` and `rejected` columns "
+                "(or `rejected_input_ids`). Remove [rl], or map the columns with `columns`."
+            )

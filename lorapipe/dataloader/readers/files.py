@@ -1,0 +1,184 @@
+"""Finding data files, and opening them whatever their compression and encoding."""
+
+import codecs
+import glob
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+import zstandard
+
+from lorapipe.errors import UserError
+
+FORMATS = {
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".tab": "csv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".idx": "megatron",
+    ".bin": "megatron",
+}
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def format_of(path: Path) -> str | None:
+    if path.suffix.lower() in _COMPRESSED:
+        path = path.with_suffix("")
+    return FORMATS.get(path.suffix.lower())
+
+
+def find_files(pattern: str, split: str | None = None) -> list[Path]:
+    """The files that a path, a folder or a glob names, in a fixed order. A name that exists is never a glob."""
+    path = Path(pattern)
+    if path.is_dir():
+        return _files_of_split(path, _data_files_in(path), split)
+    if path.exists():
+        files = [path]
+    elif Path(f"{pattern}.idx").is_file():
+        files = [Path(f"{pattern}.idx")]
+    else:
+        folder = next((parent for parent in path.parents if parent.is_dir()), Path())
+        matches = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+        files = sorted(folder / match for match in matches if (folder / match).is_file())
+    if files and split not in (None, "train"):
+        raise UserError(f"{pattern}: split = '{split}' needs a folder or a Hub dataset; a file is read whole.")
+    return files
+
+
+def _data_files_in(folder: Path) -> list[Path]:
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.is_file()
+        and format_of(path)
+        and not _ABOUT_THE_DATA.fullmatch(path.name)
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    )
+    if not files:
+        raise UserError(f"{folder}: the folder holds no data file. Known endings: {', '.join(FORMATS)}.")
+    return files
+
+
+def _files_of_split(folder: Path, files: list[Path], split: str | None) -> list[Path]:
+    """Files named as on the Hub (`train.jsonl`, `test/0.parquet`) are splits, and training must not take them all."""
+
+    def named(name: str) -> list[Path]:
+        word = re.compile(rf"(^|[-._ /]){re.escape(name)}[-._ /0-9]", re.IGNORECASE)
+        return [path for path in files if word.search(path.relative_to(folder).as_posix())]
+
+    present = [name for name in _SPLITS if named(name)]
+    if split is None and ("train" not in present or len(present) == 1):
+        return files
+    if chosen := named(split or "train"):
+        return chosen
+    if split == "train" and not present:
+        return files
+    raise UserError(f"{folder}: no file is named for split = '{split}'. Found: {', '.join(present) or 'no splits'}.")
+
+
+def content_digest(files: Iterable[Path]) -> list[str]:
+    digests = []
+    for path in files:
+        digest = xxhash.xxh3_128()
+        with _reading(path), path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+        digests.append(f"{format_of(path)}:{digest.hexdigest()}")
+    return digests
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    with _reading(path), ExitStack() as stack:
+        file: Any = stack.enter_context(path.open("rb"))
+        magic = file.peek(4)[:4]
+        if magic.startswith(b"\x1f\x8b"):
+            file = io.BufferedReader(stack.enter_context(gzip.open(file)))
+        elif magic == b"\x28\xb5\x2f\xfd":
+            file = io.BufferedReader(_ZstdFrames(file))
+        elif magic == b"PK\x03\x04":
+            raise UserError(f"{path}: this is a zip archive or a workbook. Unpack it, or save it as CSV.")
+        elif file.peek(40).startswith(b"version https://git-lfs"):
+            raise UserError(f"{path}: this is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+        yield file
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """Lines end in `\\n`. Bytes that are not UTF-8 come as surrogates, so that the reader can name their line."""
+    with open_bytes(path) as file:
+        encoding = _encoding(file.peek(256)[:256])
+        yield io.TextIOWrapper(file, encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "strict")
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if start.startswith(mark):
+            return encoding
+    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+        if high_bytes.count(0) > len(high_bytes) / 2:
+            return encoding
+    return "utf-8-sig"
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError, UnicodeDecodeError) as error:
+        raise UserError(f"{path}: the file is damaged or cut off ({error}).") from error
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror or error}).") from error
+
+
+class _ZstdFrames(io.RawIOBase):
+    """zstandard's own reader takes the end of a cut-off file for the end of the data."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._blocks = self._decompress(file)
+        self._pending = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._pending = self._pending or memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(self._pending))
+        buffer[:count], self._pending = self._pending[:count], self._pending[count:]
+        return count
+
+    @staticmethod
+    def _decompress(file: IO[bytes]) -> Iterator[bytes]:
+        decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
+        frame, unused = decompressor.decompressobj(), b""
+        while compressed := unused or file.read(2**12):
+            if frame.eof:
+                frame = decompressor.decompressobj()
+            if block := frame.decompress(compressed):
+                yield block
+            unused = frame.unused_data
+        if not frame.eof:
+            raise EOFError("it ends inside a zstd frame")

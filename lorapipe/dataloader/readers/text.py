@@ -1,0 +1,36 @@
+"""A text file is one document, read in pieces so that its size does not matter."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lorapipe.dataloader.examples import Document
+from lorapipe.dataloader.readers.files import open_text
+from lorapipe.dataloader.readers.record import NOT_UTF8, Record
+from lorapipe.errors import UserError
+
+PIECE_CHARACTERS = 2**18
+
+# Places that no token spans, best first.
+_BOUNDARIES = (re.compile(r"(?<=[^\W\d_])(?= [^\W\d_])"), re.compile(r"(?<=\w)(?=\s)|(?<=\w)(?=[^\w'])"))
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_text(path: Path) -> Iterator[Record]:
+    with open_text(path) as file:
+        text, line, begins = file.read(PIECE_CHARACTERS), 1, True
+        while text:
+            ahead = file.read(PIECE_CHARACTERS)
+            if len(ahead) < PIECE_CHARACTERS:
+                text, ahead = text + ahead, ""
+            cut = _first_boundary(ahead)
+            text, ahead = text + ahead[:cut], ahead[cut:]
+            if fault := _NOT_TEXT.search(text):
+                line += text.count("\n", 0, fault.start())
+                raise UserError(f"{path}, line {line}: {NOT_UTF8}.")
+            yield Record(f"{path}, line {line}", Document(text, begins, ends=not ahead))
+            text, line, begins = ahead, line + text.count("\n"), False
+
+
+def _first_boundary(text: str) -> int:
+    return next((match.start() for boundary in _BOUNDARIES if (match := boundary.search(text))), 0)

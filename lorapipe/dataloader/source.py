@@ -1,0 +1,36 @@
+"""Where rows come from, and how they are to be read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from lorapipe.config.data_keys import DatasetEntry
+
+
+@dataclass(frozen=True)
+class Source:
+    """A `[[datasets]]` entry has one source, or as many as its Axolotl file lists."""
+
+    path: str
+    dataset_type: str | None = None
+    """One of the config's, or `alpaca` or `completion` from an Axolotl file."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    roles: Mapping[str, str] = field(default_factory=dict)
+    """Further names for the roles, in lower case."""
+    split: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    hub_files: tuple[str, ...] = ()
+    chat_template: str | None = None
+    """The template's text. Default: the tokenizer's."""
+    train_on: str = "assistant"
+
+    @classmethod
+    def of(cls, entry: DatasetEntry) -> "Source":
+        return cls(
+            entry.dataset_path,
+            entry.dataset_type,
+            entry.columns,
+            split=entry.split,
+            subset=entry.subset,
+            train_on=entry.train_on,
+        )
