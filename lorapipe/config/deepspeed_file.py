@@ -4,11 +4,13 @@ The engine builds its own DeepSpeed config, so every setting here is translated,
 """
 
 import contextlib
-import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
+
+import hjson
 
 from lorapipe.config.findings import Findings, listed, show
 from lorapipe.config.overrides import put
@@ -87,17 +89,20 @@ def apply_deepspeed_file(
 
 
 def _read(path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+            raise UserError(f"{path} sets {listed(repeated)} twice. Remove one.")
+        return dict(pairs)
+
     try:
-        document = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {error.lineno}: {error.msg}. JSON takes straight double quotes, and no comments or "
-            "trailing commas."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: a value is too long or nested too deeply.") from error
-    if not isinstance(document, dict):
-        raise UserError(f"{path} must hold one JSON object.")
+        # DeepSpeed's own parser, which allows comments and trailing commas.
+        document = hjson.loads(read_text(path), object_pairs_hook=without_repeats)
+    except hjson.HjsonDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}.") from error
+    except (ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise UserError(f"{path} is cut off, or has a value that is too large or nested too deeply.") from error
+    if not isinstance(document, dict) or not document:
+        raise UserError(f"{path} must hold one JSON object, with at least one setting.")
     return document
 
 
@@ -201,7 +206,8 @@ def _sort_out_the_rest(settings: dict[str, Any], refusals: list[str]) -> list[st
             unused.append(name)
         elif not name.endswith((".pin_memory", "warmup_num_steps")):
             instead = next((f" {advice}" for word, advice in _INSTEAD.items() if word in name), "")
-            hint = instead or did_you_mean(name, [*_EQUALS, *_DTYPES]) or " Remove it."
+            known = (other.rpartition(".")[2] for other in _EQUALS)
+            hint = instead or did_you_mean(name.rpartition(".")[2], known) or " Remove it."
             refusals.append(f"{name} = {show(value)} is not supported.{hint}")
     return unused
 

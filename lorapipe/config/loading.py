@@ -7,7 +7,7 @@ from pathlib import Path
 from lorapipe.config.conflicts import check_conflicts
 from lorapipe.config.deepspeed_file import apply_deepspeed_file
 from lorapipe.config.findings import Findings
-from lorapipe.config.notices import adjust, notice_unused
+from lorapipe.config.notices import adjust, give_notices
 from lorapipe.config.overrides import apply_override
 from lorapipe.config.paths import resolve_paths
 from lorapipe.config.schema import Config
@@ -46,7 +46,7 @@ def load_config(
 
     config = resolve_paths(validate(values, findings), findings)
     check_conflicts(config, world_size, findings)
-    notice_unused(config, findings)
+    give_notices(config, findings)
     config = adjust(config, findings)
     findings.conclude()
     return config, source

@@ -34,12 +34,16 @@ def adjust(config: Config, findings: Findings) -> Config:
     return config.model_copy(update=changes | {"datasets": tuple(datasets)})
 
 
-def notice_unused(config: Config, findings: Findings) -> None:
+def give_notices(config: Config, findings: Findings) -> None:
     for unused in _model(config), _quantization(config), _recipe(config), _data(config):
         for reason, keys in unused:
             # False, 0 and [] ask for nothing, so nothing is lost with them.
             if given := [key for key in keys if config.is_given(key) and config.lookup(key)]:
                 findings.notice(f"{listed(given)} {'has' if len(given) == 1 else 'have'} no effect {reason}.")
+    if config.full_fine_tune and config.layers_to_transform:
+        findings.notice(
+            "Of the decoder layers, only layers_to_transform train. qlora-pipe's full_fine_tune ignored it."
+        )
     if hqq := config.quantization.hqq:
         retired = {name for table in (hqq, *hqq.dynamic_config.values()) for name in table.model_fields_set}
         if names := sorted(retired & {"quant_zero", "quant_scale"}):
@@ -52,7 +56,8 @@ def _model(config: Config) -> Unused:
     elif config.rl:
         yield "with [rl], which trains without dropout", ["lora_dropout"]
     if config.init_adapter:
-        yield "with init_adapter, which brings its own", ["lora_rank", "lora_alpha", "target_modules"]
+        settings = ["lora_rank", "lora_alpha", "target_modules", "layers_to_transform", "use_dora", "use_rslora"]
+        yield "with init_adapter, which brings its own settings", settings
     if Path(config.model).is_absolute():
         yield "on a model in a local folder", ["model_revision"]
     if config.pipeline_stages == 1:
@@ -76,6 +81,9 @@ def _recipe(config: Config) -> Unused:
         yield "with force_constant_lr", ["optimizer.lr", "lr_scheduler", "warmup_steps", "warmup_ratio", *decay]
     elif not config.lr_decays:
         yield f"with lr_scheduler = '{config.lr_scheduler}'", decay
+    for scheduler, key in ("polynomial", "lr_polynomial_power"), ("step", "lr_step_factor"):
+        if config.lr_scheduler != scheduler:
+            yield f"unless lr_scheduler = '{scheduler}'", [key]
     if config.optimizer.type != "adamw_kahan":
         yield "unless optimizer.type = 'adamw_kahan'", ["optimizer.kahan_sum"]
     if not config.optimizer.use_loraplus:

@@ -38,7 +38,7 @@ def resolve_paths(config: Config, findings: Findings) -> Config:
     finders: dict[str, Finder] = {
         "model": find_pretrained,
         "tokenizer": find_pretrained,
-        "init_adapter": find_pretrained,
+        "init_adapter": _find_folder,
         "resume_from_checkpoint": _find_folder,
         "chat_template": _find_template,
         "output_dir": _place_folder,
@@ -79,13 +79,13 @@ def find_local_data(typed: str, folders: Sequence[Path]) -> str:
 
 def _existing_data(typed: str, folders: Sequence[Path]) -> str | None:
     """A file or folder, the prefix of a Megatron pair, or a pattern that matches something."""
-    for folder, path in zip(folders, _candidates(typed, folders), strict=True):
+    for path in _candidates(typed, folders):
         if _exists(path) or (_exists(f"{path}.bin") and _exists(f"{path}.idx")):
             return str(path)
-        # Brackets in the folder's own name are no part of the pattern.
-        pattern = str(_absolute(Path(glob.escape(str(folder)), _expand(typed))))
-        if next(glob.iglob(pattern, recursive=True), None):  # noqa: PTH207
-            return pattern
+        # Brackets in the name of a folder that exists are no part of the pattern.
+        root = next(filter(_exists, path.parents))
+        if next(glob.iglob(str(path.relative_to(root)), root_dir=root, recursive=True), None):  # noqa: PTH207
+            return str(path)
     return None
 
 

@@ -27,14 +27,15 @@ qlora-pipe's keys keep their meaning, with these differences:
 | --- | --- |
 | `rejected_sampling`, `rejected_sampling_max_new_tokens`, `[sampling]` | Refused. |
 | `lora_weight_dtype = 'float16'` | The adapters train in float32, with a notice. |
+| `layers_to_transform` with `full_fine_tune` | It applies, with a notice. qlora-pipe ignores it. |
 | A training set and an eval set of one name | The training set is renamed `NAME_train`, with a notice. |
 | An eval set with no name | It is `eval_dataset0`, `eval_dataset1`, and so on. |
 
 ## Paths
 
 `~` is expanded. A relative path is looked for in the working directory, then in the config's folder. `output_dir` and
-`cache_dir` are always relative to the working directory. A value of the form `name` or `owner/name` that is no local
-path and has no data file's suffix is a Hub id; write `./owner/name` to rule that out.
+`cache_dir` are always relative to the working directory. A model, tokenizer or dataset of the form `name` or
+`owner/name` is a Hub id, unless it is a local path or has a data file's suffix. Write `./owner/name` to rule that out.
 
 ## Overrides
 
@@ -60,4 +61,6 @@ Values in `--deepspeed_config FILE` win over the TOML file, with a notice where 
 | `WarmupLR`, `WarmupDecayLR`, `WarmupCosineLR` | `lr_scheduler` `'constant'`, `'linear'` or `'cosine'` |
 | Bucket sizes, `overlap_comm`, `stage3_*`, loss-scale tuning, profilers | Nothing, with a notice |
 | Offload, other optimizers and schedulers, a logarithmic warm-up, all else | Refused by name |
+
+A translated warm-up is one step ahead of DeepSpeed's, whose first step has a rate of 0.
 """

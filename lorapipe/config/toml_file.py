@@ -170,6 +170,8 @@ def _cause(line: str, error: ValueError) -> str:
         return "this is already set above. Join the two, or for a list of datasets write [[datasets]] each time."
     if "Unclosed" in reason and not bare.lstrip().startswith("{"):
         return "a comma or a closing bracket is missing, here or just above. An inline { table } takes one line."
+    if bare.lstrip().startswith("```"):
+        return "this is a Markdown fence, copied with the config. Remove it, and the one at the end."
     if bare.lstrip().startswith((";", "//")):
         return "a comment begins with #."
     if match := _ASSIGNMENT.match(line):

@@ -75,13 +75,14 @@ def _unquote(text: str, shape: Shape) -> Any:
 def _key_of(problem: ErrorDetails, values: dict[str, Any]) -> tuple[str | int, ...]:
     """The key that the user would name: pydantic's location goes on into unions and lists of plain values."""
     names: list[str | int] = []
-    shape, value = config_shape(), values
+    shape = config_shape()
+    value: Any = values
     for name in problem["loc"]:
         is_table = isinstance(value, dict) and shape.takes("object")
         if not (is_table or (isinstance(value, list) and shape.is_table_list)) or not (inner := shape.child(str(name))):
             break
         names.append(name)
-        shape, value = inner, value.get(name) if is_table else value[name]  # type: ignore[arg-type, index, assignment]
+        shape, value = inner, value.get(name) if is_table else value[name]
     return tuple(names)
 
 

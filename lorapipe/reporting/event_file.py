@@ -19,19 +19,19 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from lorapipe.reporting.record_file import RecordFile
 from lorapipe.state import Histogram, Metrics
 
-_PREFIX = "events.out.tfevents."
+_NAME = "events.out.tfevents.{}.lorapipe"
 _RECORD_HEAD = struct.Struct("<Q4x")
 _RECORD_TAIL_BYTES = 4
 
 
 class EventFile:
     def __init__(self, folder: Path, start_step: int) -> None:
-        earlier = sorted(folder.glob(f"{_PREFIX}*"))
+        earlier = sorted(folder.glob(_NAME.format("[0-9]" * 10)))
         self._start_step = start_step
         self._tags_at_start = {tag for path in earlier for tag in _cut_after(path, start_step)}
         # TensorBoard reads the files in the order of their names, and the clock may have gone back.
-        stamps = [int(stamp) + 1 for path in earlier if (stamp := path.name.split(".")[3]).isdecimal()]
-        self._file = RecordFile(folder / f"{_PREFIX}{max([int(time.time()), *stamps]):010d}.lorapipe")
+        stamp = max([int(time.time()), *(int(path.suffixes[-2][1:]) + 1 for path in earlier)])
+        self._file = RecordFile(folder / _NAME.format(f"{stamp:010d}"))
         # A TensorBoard that is already running has read the dropped steps. This tells it to forget them.
         restart = Event(step=start_step + 1, session_log=SessionLog(status=SessionLog.START))
         self._opening = _record(Event(file_version="brain.Event:2")) + _record(restart)

@@ -24,6 +24,7 @@ def scheduler(kind, **params):
             {"micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3, "gradient_clipping": 0},
         ),
         ({"steps_per_print": 7, "zero_optimization": {"stage": 2}}, {"steps_per_print": 7, "zero_stage": 2}),
+        ('{\n// as DeepSpeed allows\n"steps_per_print": 7,\n}', {"steps_per_print": 7}),
         ({"train_batch_size": 8}, {"global_batch_size": 8, "micro_batch_size_per_gpu": 1}),
         ({"train_batch_size": 12, "gradient_accumulation_steps": 2}, {"micro_batch_size_per_gpu": 3}),
         ({"bf16": {"enabled": True}, "fp16": {"enabled": False, "loss_scale": 8}}, {"model_weight_dtype": "bfloat16"}),
@@ -101,8 +102,11 @@ def test_tuning_gets_a_notice(load, write, caplog):
         (scheduler("WarmupLR", warmup_type="log"), "warmup_type"),
         (scheduler("WarmupLR", warmup_type=None), "warmup_type"),
         (scheduler("WarmupLR", warmup_min_lr=1e-6), "warmup_min_lr"),
-        ('{\n"a": 1,\n}', "line 3"),
+        ('{\n"a": 1,\n"b" 2}', "line 3"),
+        ('{"steps_per_print": 1, "steps_per_print": 2}', "steps_per_print twice"),
+        ('{"steps_per_print": 1 /* ', "ds.json"),
         ("[]", "one JSON object"),
+        ("", "at least one setting"),
     ],
 )
 def test_refused_by_name_with_the_files_own_mistakes(mistakes, write, settings, words):

@@ -75,6 +75,7 @@ def test_lines_are_counted_through_strings_lists_and_entries(mistakes):
         ("lr_scheduler = cosine", "lr_scheduler = 'cosine'"),
         ("run_name = 'x", "not closed"),
         ("add_tokens = ['a' 'b']", "comma"),
+        ("```toml", "Markdown"),
         ("// note", "a comment begins with #"),
         ("model = 'again'", "already set on line 1"),
         ("[optimizer", "not TOML"),
@@ -139,7 +140,7 @@ def test_paths_are_found_in_the_working_directory_first(folder):
     assert config.chat_template == str(beside / "chat.jinja")
     assert [entry.dataset_path for entry in config.datasets] == [
         str(folder / "train.jsonl"),
-        str(folder / "configs [[]old]/a/*.txt"),
+        str(beside / "a/*.txt"),
         str(beside / "corpus"),
         "owner/data",
     ]
@@ -163,6 +164,7 @@ def test_the_home_folder_is_expanded(load, folder, monkeypatch):
         ("datasets.0.dataset_path=$DATA/a.txt", "not expanded"),
         ("datasets.0.dataset_path=./" + "x" * 5000, "no such file"),
         ("chat_template=chat.jinja", "no such file"),
+        ("init_adapter=runs/final", "no such folder"),
         ("resume_from_checkpoint=earlier", "no such folder"),
         ("output_dir=train.jsonl/runs", "is a file, not a folder"),
         ("output_dir=", "write key=value"),
