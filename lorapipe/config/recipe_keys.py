@@ -73,6 +73,10 @@ class RecipeKeys(Table):
     """The warm-up as a share of the whole run."""
     lr_decay_steps: PositiveInt | None = None
     """The length of the decay, of each cycle with `cosine_with_restarts`, or of each stair with `step`."""
+    lr_polynomial_power: PositiveFloat = 1
+    """The exponent of the `polynomial` schedule."""
+    lr_step_factor: float = Field(0.1, gt=0, le=1)
+    """What each stair of the `step` schedule multiplies the rate by."""
     force_constant_lr: NonNegativeFloat | None = None
     """Use this rate on every step, whatever the schedule says."""
     optimizer: OptimizerTable = OptimizerTable()

@@ -1,0 +1,104 @@
+"""What the trainer drives, whichever of DeepSpeed's engines is underneath."""
+
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
+
+from lorapipe.batch import MicroBatch
+from lorapipe.collation import TokenBatch
+from lorapipe.engine.scaling import LossScale
+from lorapipe.engine.updater import Update
+from lorapipe.engine.usage import BusyClock
+from lorapipe.layout import Layout
+from lorapipe.stages import Pass, StagedModel
+from lorapipe.state import ParameterState
+
+
+def start_device() -> torch.device:
+    """This rank's device. On a GPU it starts CUDA, after which the process must not fork."""
+    accelerator, local_rank = get_accelerator(), int(os.environ["LOCAL_RANK"])
+    accelerator.set_device(local_rank)
+    return torch.device(accelerator.device_name(local_rank))
+
+
+class Engine(ABC):
+    """Every method is collective. It is also the saver's `TrainingState`."""
+
+    module: nn.Module
+    """This rank's layers."""
+    stage: int
+    replica: int
+    replica_group: dist.ProcessGroup | None
+    """The ranks that hold this stage."""
+
+    def __init__(self, model: StagedModel, layout: Layout, on_progress: Callable[[], None]) -> None:
+        self.layout, self.device = layout, model.device
+        self.loss_scale = LossScale.for_dtype(model.dtype)
+        self.clock = BusyClock(model.device)
+        self.counters: Counter[str] = Counter()
+        """The trainer's running totals, which are kept here to be saved and restored with the rest."""
+        self._on_progress = on_progress
+
+    @abstractmethod
+    def train(self, work: Pass, rate: float) -> Update: ...
+
+    @abstractmethod
+    def infer(self, work: Pass) -> None:
+        """Forward passes only, without dropout."""
+
+    @abstractmethod
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights of `parameter_states`."""
+
+    @abstractmethod
+    def parameter_states(self) -> Iterator[tuple[str, ParameterState]]: ...
+
+    @abstractmethod
+    def load_parameter_states(self, read: Callable[[str], ParameterState]) -> None: ...
+
+    def whole_adapters(self) -> AbstractContextManager[Any]:
+        """Inside this, the trainable parameters of `module` are whole, and what every replica does to them lasts."""
+        return nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counters": dict(self.counters), **self.loss_scale.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counters = Counter(state.get("counters", {}))
+        self.loss_scale.load_state_dict(state)
+
+    @property
+    def has_head(self) -> bool:
+        return self.stage == self.layout.stages - 1
+
+    def join_replicas(self, values: Tensor) -> Tensor:
+        """All replicas' values end to end. Only the ranks of one stage call this."""
+        if self.layout.replicas == 1:
+            return values
+        counts = torch.zeros(self.layout.replicas, dtype=torch.int64, device=values.device)
+        counts[self.replica] = len(values)
+        dist.all_reduce(counts, group=self.replica_group)
+        joined = values.new_zeros(int(counts.sum()), *values.shape[1:])
+        joined.split(counts.tolist())[self.replica].copy_(values)
+        dist.all_reduce(joined, group=self.replica_group)
+        return joined
+
+    def _own_batches(self, work: Pass) -> list[TokenBatch]:
+        """This replica's share, filled up so that all replicas make the same calls."""
+        own = list(work.micro_batches[self.replica :: self.layout.replicas])
+        fillers = [MicroBatch()] * (-(-len(work.micro_batches) // self.layout.replicas) - len(own))
+        return [work.collate(micro_batch) for micro_batch in own + fillers]
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self.clock.running():
+            yield
+        self._on_progress()

@@ -1,0 +1,164 @@
+"""Our `PipelineModule` and `PipelineEngine`. Every use of DeepSpeed's private names is in this file."""
+
+import io
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stdout
+from typing import Any, ClassVar
+
+import torch
+from deepspeed.pipe import PipelineModule
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.pipe.engine import TRAIN_BATCH_TIMER, PipelineEngine
+from deepspeed.runtime.pipe.topology import ProcessTopology
+from torch import Tensor
+
+from lorapipe.collation import TokenBatch
+from lorapipe.engine.running import LayerRunner
+from lorapipe.layout import Layout
+from lorapipe.ranks import Ranks
+from lorapipe.stages import Activations, StagedModel
+
+Loss = Callable[[Any, TokenBatch], Tensor]
+
+REDUCED_AT_ONCE = 50_000_000
+"""Gradient elements that are copied into one buffer to be averaged over the replicas."""
+
+
+class StageModule(PipelineModule):
+    """One stage's layers. Each forward pass takes the next micro-batch that it was fed."""
+
+    def __init__(self, model: StagedModel, layout: Layout, runner: LayerRunner, ranks: Ranks, column_major: bool) -> None:
+        self.model, self._layout, self._runner, self._ranks = model, layout, runner, ranks
+        self._batches: deque[TokenBatch] = deque()
+        self._stdout = sys.stdout
+        sizes = {"pipe": layout.stages, "data": layout.replicas}
+        axes = ["data", "pipe"] if column_major else ["pipe", "data"]
+        with redirect_stdout(io.StringIO()):  # DeepSpeed prints its settings.
+            topology = ProcessTopology(axes, [sizes[axis] for axis in axes])
+            super().__init__(model.layer_specs(), topology=topology, dynamic_shape=True)
+
+    def _partition_layers(self, method: str) -> None:
+        self.parts = self._layout.bounds
+        self._set_bounds(*self.parts[self.stage_id : self.stage_id + 2])
+
+    def _build(self) -> None:
+        with redirect_stdout(self._stdout), self._ranks.together():
+            super()._build()
+
+    @property
+    def needs_input_gradient(self) -> bool:
+        return self.model.first_trainable_layer < self._local_start
+
+    @property
+    def needs_output_gradient(self) -> bool:
+        return self.model.first_trainable_layer < self._local_stop
+
+    def feed(self, batches: list[TokenBatch], loss: Loss) -> None:
+        self._batches, self._loss = deque(batches), loss
+
+    def empty_inputs(self) -> Activations:
+        return self.model.empty_activations(self._batches[0])
+
+    def forward(self, inputs: Activations) -> Activations | Tensor:
+        batch = self._batches.popleft()
+        outputs = inputs if self.needs_input_gradient else tuple(tensor.detach() for tensor in inputs)
+        for index, layer in enumerate(self.forward_funcs, self._local_start):
+            outputs = self._runner(layer, index, outputs, batch)
+        if self._local_stop == self.parts[-1]:
+            return self._loss(outputs, batch)
+        return tuple(tensor.contiguous() for tensor in outputs)
+
+
+class StageEngine(PipelineEngine):
+    """DeepSpeed's schedule, transfers and gradient averaging, in its fp32 mode whatever the model's dtype: its bf16
+    mode would cast the adapters. The update is ours, because its clipping sees one stage's norm only."""
+
+    def __init__(
+        self,
+        module: StageModule,
+        optimizer: torch.optim.Optimizer,
+        update: Callable[[Tensor | None], None],
+        working: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`update` gets the step's loss on the last stage. `working` goes around each forward and backward pass."""
+        settings = {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": 0.0,
+            "timers": {"throughput": {"enabled": False}},
+        }
+        super().__init__(
+            args=None,
+            model=module,
+            optimizer=optimizer,
+            mpu=module.mpu(),
+            config=settings,
+            config_class=DeepSpeedConfig(settings, module.mpu()),
+        )
+        self._update, self._working = update, working
+        # Each stage is fed its own micro-batches, but DeepSpeed still asks the outer two for something to load.
+        self._placeholders = itertools.repeat(((torch.zeros(1, device=self.device),), None))
+
+    def train_on(self, batches: list[TokenBatch], loss: Loss) -> None:
+        """One update from the sum of `loss` over all replicas' micro-batches."""
+        count = len(batches) * self.dp_world_size
+        self.set_train_batch_size(count)
+        # DeepSpeed takes the mean over micro-batches and replicas.
+        self.module.feed(batches, lambda predictions, batch: loss(predictions, batch) * count)
+        self.train_batch(self._placeholders)
+        self.timers(TRAIN_BATCH_TIMER).reset()
+
+    def run_forward(self, batches: list[TokenBatch], loss: Loss) -> None:
+        self.module.feed(batches, loss)
+        self.eval_batch(self._placeholders, reduce_output=None, bcast_loss=False, num_micro_batches=len(batches))
+
+    def _send_tensor_meta(self, buffer: Activations, recv_stage: int) -> None:
+        """The receiver knows the shapes. Sending them would make its host wait for its device."""
+
+    def _recv_tensor_meta(self, send_stage: int) -> Activations:
+        return self.module.empty_inputs()
+
+    def _exec_forward_pass(self, buffer_id: int) -> None:
+        with self._working():
+            super()._exec_forward_pass(buffer_id)
+
+    def _exec_backward_pass(self, buffer_id: int) -> None:
+        if not self.module.needs_output_gradient:
+            return
+        outputs = self.pipe_buffers["outputs"][buffer_id]
+        with self._working():
+            if not self.is_last_stage() and len(outputs) > 1:
+                # DeepSpeed would go back through the whole stage once for each output.
+                pairs = zip(outputs, self.grad_layer, strict=True)
+                self.pipe_buffers["outputs"][buffer_id] = sum((output * gradient).sum() for output, gradient in pairs)
+                self.grad_layer = None
+            super()._exec_backward_pass(buffer_id)
+
+    def _exec_send_grads(self, buffer_id: int) -> None:
+        if self.module.needs_input_gradient:
+            super()._exec_send_grads(buffer_id)
+
+    def _exec_recv_grads(self, buffer_id: int) -> None:
+        if self.module.needs_output_gradient:
+            super()._exec_recv_grads(buffer_id)
+
+    def _exec_reduce_grads(self) -> None:
+        if self.is_data_parallel:
+            self.buffered_allreduce_fallback(elements_per_buffer=REDUCED_AT_ONCE)
+
+    def _exec_optimizer_step(self) -> None:
+        self._update(self.total_loss)
+
+    _INSTRUCTION_MAP: ClassVar[dict[type, Callable[..., None]]] = {
+        **PipelineEngine._INSTRUCTION_MAP,
+        schedule.ForwardPass: _exec_forward_pass,
+        schedule.BackwardPass: _exec_backward_pass,
+        schedule.SendGrad: _exec_send_grads,
+        schedule.RecvGrad: _exec_recv_grads,
+        schedule.ReduceGrads: _exec_reduce_grads,
+        schedule.OptimizerStep: _exec_optimizer_step,
+    }

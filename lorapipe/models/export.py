@@ -1,0 +1,90 @@
+"""The trained model under the names, and with the config files, that stock PEFT and Transformers read."""
+
+import copy
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.core_model_loading import revert_weight_conversion
+
+from lorapipe.models.adapters import PEFT_PREFIX
+from lorapipe.models.loading import with_new_rows
+from lorapipe.models.pipe import CausalLMPipe
+from lorapipe.pretrained import find_model_file
+from lorapipe.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+COMPANION_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+
+
+class ModelExport:
+    def __init__(
+        self, model: CausalLMPipe, trained_weights: Callable[[], Iterator[tuple[str, Tensor]]], ranks: Ranks
+    ) -> None:
+        self._model, self._trained_weights, self._ranks = model, trained_weights, ranks
+        self._model_config = copy.deepcopy(model.exported_config)
+        self._model_config.architectures = [type(model.skeleton.model).__name__]
+        if windows := model.config.sliding_window:
+            _record_window(self._model_config.get_text_config(), windows if isinstance(windows, int) else max(windows))
+
+    @property
+    def is_adapter(self) -> bool:
+        return self._model.trainable.lora_config is not None
+
+    def export_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        if self.is_adapter:
+            yield from self._adapter_tensors()
+            return
+        for weights in (self._trained_weights(), self._frozen_weights()):
+            for name, tensor in weights:
+                yield from revert_weight_conversion(self._model.skeleton.model, {name: tensor}).items()
+
+    def write_configs(self, folder: Path) -> None:
+        config, lora_config = self._model.config, self._model.trainable.lora_config
+        if lora_config is not None:
+            for_inference = copy.deepcopy(lora_config)
+            for_inference.inference_mode = True
+            for_inference.save_pretrained(str(folder))
+        changes = config.rope_scaling, config.rope_theta, config.max_position_embeddings, config.sliding_window
+        if lora_config is None or any(changes) or self._model.has_new_rows:
+            self._model_config.save_pretrained(folder)
+        for name in COMPANION_FILES:
+            if path := find_model_file(config.model, name, config.model_revision):
+                shutil.copyfile(path, folder / name)
+
+    def _adapter_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        parameters = self._model.trainable.parameters
+        aliases: dict[Tensor, list[str]] = {}
+        for name, parameter in parameters.items():
+            aliases.setdefault(parameter, []).append(name)
+        for name, tensor in self._trained_weights():
+            # An adapter that ties its whole modules is saved under both names.
+            yield from ((PEFT_PREFIX + alias, tensor) for alias in aliases[parameters[name]])
+
+    def _frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Read again from the source, with the ranks taking turns, since no stage holds a vision tower."""
+        frozen = [(name, shape) for shape, name in self._model.trainable.origins.items() if not shape.requires_grad]
+        for name, shape in frozen[self._ranks.rank :: self._ranks.world_size]:
+            tensor = self._model.source.read(name)
+            yield name, (with_new_rows(tensor, len(shape)) if shape.ndim else tensor).to(self._model.dtype)
+
+
+def _record_window(text_config: PreTrainedConfig, window: int) -> None:
+    layer_types = getattr(text_config, "layer_types", None) or []
+    # These families tie other things to a layer's type, such as its rope, so that the types must stay as they are.
+    has_fixed_types = text_config.model_type in ("gemma3_text", "cohere2") or "linear_attention" in layer_types
+    if not hasattr(text_config, "sliding_window") or has_fixed_types:
+        logger.warning(
+            "Transformers cannot give every layer of a %s model a window, so exports do not record sliding_window.",
+            text_config.model_type,
+        )
+        return
+    text_config.sliding_window = window
+    if hasattr(text_config, "use_sliding_window"):
+        text_config.use_sliding_window = True
+    if layer_types:
+        text_config.layer_types = ["sliding_attention"] * len(layer_types)

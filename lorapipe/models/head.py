@@ -1,0 +1,75 @@
+"""From hidden states to the log-probabilities of the trained tokens, without the logits ever being whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+LOGITS_PER_CHUNK = 2**25
+MIN_CHUNK_TOKENS = 256
+"""With fewer, a GPU spends its time reading the head's matrix, not multiplying by it."""
+
+CROSS_ENTROPY, ENTROPY, TARGET_RANK, HIDDEN_NORM = range(4)
+"""The columns of the per-token statistics. The likeliest token has rank 0."""
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    logits_of: Callable[[Tensor], Tensor]
+    vocab_size: int
+    trains: bool
+    sharpness: float = 1.0
+    """Multiplies the logits, for the objective and not for the statistics."""
+
+    def __call__(self, hidden: Tensor, targets: Tensor, wants_statistics: bool) -> tuple[Tensor, Tensor | None]:
+        """[tokens] log-probabilities, and on request [tokens, 4] statistics."""
+        size = max(MIN_CHUNK_TOKENS, LOGITS_PER_CHUNK // self.vocab_size)
+        results = [
+            self._differentiable_chunk(chunk, chunk_targets, wants_statistics)
+            for chunk, chunk_targets in zip(hidden.split(size), targets.split(size), strict=True)
+        ]
+        log_probs, statistics = zip(*results, strict=True)
+        return torch.cat(log_probs), torch.cat(statistics) if wants_statistics else None
+
+    def _differentiable_chunk(self, hidden: Tensor, targets: Tensor, wants_statistics: bool) -> tuple[Tensor, Any]:
+        if not torch.is_grad_enabled():
+            return self._chunk(hidden, targets, wants_statistics)
+        if self.trains:
+            return checkpoint(self._chunk, hidden, targets, wants_statistics, use_reentrant=False)
+        # Behind a frozen head a token's log-probability depends on its own hidden state alone. So its slope can be
+        # taken now, while the logits are at hand, and serves any objective without a second pass through the head.
+        leaf = hidden.detach().requires_grad_()
+        log_probs, statistics = self._chunk(leaf, targets, wants_statistics)
+        (slopes,) = torch.autograd.grad(log_probs.sum(), leaf)
+        return _KnownSlope.apply(hidden, log_probs.detach(), slopes), statistics
+
+    def _chunk(self, hidden: Tensor, targets: Tensor, wants_statistics: bool) -> tuple[Tensor, Tensor | None]:
+        distribution = self.logits_of(hidden).log_softmax(dim=-1, dtype=torch.float32)
+        statistics = _statistics(distribution, targets, hidden) if wants_statistics else None
+        if self.sharpness != 1:
+            distribution = (distribution * self.sharpness).log_softmax(dim=-1)
+        return distribution.gather(1, targets[:, None])[:, 0], statistics
+
+
+class _KnownSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, log_probs: Tensor, slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(slopes)
+        return log_probs.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (slopes,) = ctx.saved_tensors
+        return (gradients[0][:, None] * slopes).to(slopes.dtype), None, None
+
+
+@torch.no_grad()
+def _statistics(distribution: Tensor, targets: Tensor, hidden: Tensor) -> Tensor:
+    log_probs = distribution.gather(1, targets[:, None])
+    scratch = distribution.exp()
+    entropy = -scratch.mul_(distribution).sum(dim=1)
+    rank = torch.gt(distribution, log_probs, out=scratch).sum(dim=1)
+    return torch.stack([-log_probs[:, 0], entropy, rank, hidden.float().norm(dim=1)], dim=1)

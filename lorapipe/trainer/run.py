@@ -1,0 +1,86 @@
+"""A run from start to finish."""
+
+import logging
+
+from lorapipe.batch import Position
+from lorapipe.config import Config, ConfigSource
+from lorapipe.dataloader import PLAN_VERSION, load_tokenizer, prepare_data, print_samples, print_summary
+from lorapipe.engine import LearningRate, make_engine, start_device
+from lorapipe.launch.member import Member
+from lorapipe.models import ModelExport, check_model, open_model
+from lorapipe.reporting import Reporter
+from lorapipe.saver import Saver, find_resume
+from lorapipe.trainer.arranging import arrange, describe
+from lorapipe.trainer.evaluator import Evaluator
+from lorapipe.trainer.reference import ReferenceCache
+from lorapipe.trainer.scoring import Scorer
+from lorapipe.trainer.stepper import Stepper
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: Config, source: ConfigSource, member: Member, *, quantiles: bool = True, debug_rows: int | None = None
+) -> None:
+    ranks = member.ranks
+    with ranks.together():
+        check_model(config)
+        tokenizer = load_tokenizer(config)
+    data = prepare_data(config, tokenizer, ranks)
+    if debug_rows:
+        if ranks.is_main:
+            print_samples(data, tokenizer, debug_rows)
+        return
+    resume = find_resume(config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
+    start = resume.position if resume else Position()
+
+    with ranks.together():
+        special_tokens = {token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids}
+        model = open_model(config, start_device(), tokenizer_size=len(tokenizer), special_tokens=special_tokens)
+    layout, loader, eval_loaders = arrange(config, model, data, ranks)
+    if ranks.is_main:
+        print_summary(data, loader)
+    resolved = describe(model, layout)
+    engine = make_engine(model, layout, config, ranks, member.progress)
+    member.name_stage(engine.stage)
+
+    reference = ReferenceCache(config, model, ranks)
+    scorer = Scorer(config, model, engine, ranks, reference.look_up, data.longest_sequence, quantiles)
+    # Now, while the model is still as it was at step 0: the saver restores a resumed run's weights.
+    reference.fill(scorer, engine, loader.steps(start), eval_loaders.values())
+    total_steps = loader.total_steps(start)
+    stepper = Stepper(config, engine, scorer, ranks, LearningRate(config, total_steps, loader.steps_per_epoch))
+    saver = Saver(
+        config,
+        ranks,
+        source=source,
+        state=engine,
+        model=ModelExport(model, engine.weights, ranks),
+        tokenizer=tokenizer,
+        stop_token_ids=data.stop_token_ids,
+        data_fingerprint=data.fingerprint,
+        plan_version=PLAN_VERSION,
+        resume=resume,
+        stop_requested=member.stop_requested,
+        resolved=resolved,
+    )
+
+    with (
+        saver,
+        Reporter(
+            config, saver.folder, is_main=ranks.is_main, start_step=start.step, total_steps=total_steps
+        ) as reporter,
+        member.watching(),
+    ):
+        evaluator = Evaluator(config, engine, scorer, eval_loaders, reporter)
+        evaluator.warn_if_costly(loader, total_steps)
+        if start.step == 0 and config.eval_before_first_step and eval_loaders:
+            saver.note_eval(0, evaluator.run(0))
+        for step in loader.steps(start):
+            metrics = stepper.train(step, detailed=reporter.logs(step))
+            reporter.train_step(step, metrics)
+            if evaluator.is_due(step):
+                saver.note_eval(step.number, evaluator.run(step.number))
+            if saver.after_step(step, metrics.scalars):
+                return
+        saver.finish()

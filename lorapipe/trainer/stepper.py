@@ -1,0 +1,112 @@
+"""One training step, and all that is measured of it."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+import torch
+
+from lorapipe.batch import Step
+from lorapipe.config import Config
+from lorapipe.engine import Engine, LearningRate, Update
+from lorapipe.engine.usage import peak_memory_bytes
+from lorapipe.errors import LorapipeError
+from lorapipe.models.adapter_norms import cap_adapter_norms
+from lorapipe.models.metrics import histogram
+from lorapipe.ranks import Ranks
+from lorapipe.state import Metrics
+from lorapipe.trainer.scoring import ScoredPass, Scorer
+
+logger = logging.getLogger(__name__)
+
+MOST_SKIPS_IN_A_ROW = 3
+NAMED_ROWS = 12
+
+
+@dataclass(frozen=True)
+class _RankReport:
+    stage: int
+    replica: int
+    computed_tokens: int
+    busy_seconds: float
+    peak_memory_bytes: int
+    adapter_norms: list[float]
+
+
+class Stepper:
+    def __init__(self, config: Config, engine: Engine, scorer: Scorer, ranks: Ranks, rate: LearningRate) -> None:
+        self._config, self._engine, self._scorer, self._ranks, self._rate = config, engine, scorer, ranks, rate
+        self._skips_in_a_row = 0
+
+    def train(self, step: Step, *, detailed: bool) -> Metrics:
+        """The figures that cost something are taken only when `detailed`."""
+        config, engine = self._config, self._engine
+        started = time.perf_counter()
+        rate = self._rate.at(step.number)
+        work = ScoredPass(self._scorer, step.micro_batches, self._scorer.window(step.number), detailed)
+        update = engine.train(work, rate)
+
+        adapter_norms = []
+        if not config.full_fine_tune and (detailed or config.scale_weight_norms):
+            with engine.whole_adapters():
+                adapter_norms = cap_adapter_norms(engine.module, config.scale_weight_norms)
+        if update.grad_norm is None:
+            metrics = Metrics()
+            self._note_skip(step, update)
+        else:
+            metrics = self._scorer.metrics([work], sum_loss=config.loss_reduction == "sum")
+            metrics.scalars["grad_norm"] = update.grad_norm
+            self._skips_in_a_row = 0
+
+        busy_seconds = engine.clock.seconds() if detailed else 0.0
+        peak = peak_memory_bytes(engine.device)
+        reports = self._ranks.gather(
+            _RankReport(engine.stage, engine.replica, work.computed_tokens, busy_seconds, peak, adapter_norms)
+        )
+        seconds = time.perf_counter() - started
+        engine.counters["total_tokens"] += step.tokens
+        engine.counters["total_tokens_with_padding"] += sum(r.computed_tokens for r in reports if r.stage == 0)
+        metrics.scalars |= {"lr": rate, "epoch": step.epochs_done, "tokens_per_second": step.tokens / seconds}
+        if detailed:
+            metrics.scalars |= engine.counters
+            metrics.scalars["tokens_per_second_per_device"] = step.tokens / seconds / self._ranks.world_size
+            self._add_rank_reports(metrics, reports, seconds)
+        return metrics
+
+    def _add_rank_reports(self, metrics: Metrics, reports: list[_RankReport], seconds: float) -> None:
+        scalars = metrics.scalars
+        for stage in range(self._engine.layout.stages):
+            own = [report for report in reports if report.stage == stage]
+            scalars[f"stage{stage}/peak_memory_gib"] = max(report.peak_memory_bytes for report in own) / 2**30
+            scalars[f"stage{stage}/idle_share"] = max(0.0, 1 - sum(r.busy_seconds for r in own) / len(own) / seconds)
+        if self._engine.loss_scale.is_dynamic:
+            scalars["loss_scale"] = self._engine.loss_scale.value
+        norms = torch.tensor([norm for report in reports if report.replica == 0 for norm in report.adapter_norms])
+        if cap := self._config.scale_weight_norms:
+            scalars["weights_scaled"] = int((norms > cap).sum())
+            norms = norms.clamp(max=cap)
+        if len(norms):
+            scalars |= {"weight_norm_avg": norms.mean().item(), "weight_norm_max": norms.max().item()}
+            metrics.histograms["weight_norm_hist"] = histogram(norms)
+
+    def _note_skip(self, step: Step, update: Update) -> None:
+        if update.is_finding_scale:
+            logger.info(
+                "Step %d overflowed float16. The loss scale is now %g.", step.number, self._engine.loss_scale.value
+            )
+            return
+        names = [f"{row.dataset} row {row.index}" for row in step.rows]
+        more = f" and {len(names) - NAMED_ROWS} more" if len(names) > NAMED_ROWS else ""
+        logger.warning(
+            "Skipped step %d, whose loss or gradient is not finite. It had %s%s.",
+            step.number,
+            ", ".join(names[:NAMED_ROWS]),
+            more,
+        )
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row == MOST_SKIPS_IN_A_ROW:
+            raise LorapipeError(
+                f"Stopped at step {step.number}: {MOST_SKIPS_IN_A_ROW} steps in a row had a loss or gradient that is "
+                "not finite. None of them changed the weights. Look at the rows named above, lower the learning rate, "
+                "or use bfloat16 instead of float16; then resume from the last checkpoint."
+            )
