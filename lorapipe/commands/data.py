@@ -1,4 +1,4 @@
-"""`lorapipe data`: prepare the data, and show what will be trained."""
+"""Prepare and cache the data, and show what will be trained. Needs no GPU and no weights."""
 
 import argparse
 import json
@@ -22,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = config_from(args)
+    inputs = [args.config, *(Path(entry.dataset_path) for entry in (*config.datasets, *config.eval_datasets))]
+    if args.dump and args.dump.resolve() in [path.resolve() for path in inputs]:
+        raise UserError(f"--dump {args.dump} would overwrite an input of this run. Name another file.")
 
     from lorapipe.dataloader import PipelineDataLoader, load_tokenizer, prepare_data, print_audit, print_samples
     from lorapipe.ranks import Ranks
@@ -31,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     loader = PipelineDataLoader(
         data.train,
         config,
-        micro_batches_per_step=config.gradient_accumulation_steps,
+        micro_batches_per_step=config.micro_batches_per_step(replicas=1),
         packed=config.sample_packing,
         share_prefixes=config.share_prefixes,
     )

@@ -2,9 +2,16 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from lorapipe.config.table import Table
+from lorapipe.errors import did_you_mean
+
+COLUMN_KEYS = (
+    *("messages", "role", "content", "system", "tools", "prompt", "completion"),
+    *("instruction", "input", "output", "history", "text", "chosen", "rejected"),
+    *("input_ids", "labels", "rejected_input_ids", "rejected_labels"),
+)
 
 
 class DatasetEntry(Table):
@@ -40,6 +47,18 @@ class DatasetEntry(Table):
     """What becomes of a row longer than `sequence_len`. Default: `drop` for `pretokenized` and `axolotl`, else cut."""
     on_bad_row: Literal["error", "skip"] = "error"
     """What becomes of a row that cannot be read. Skipped rows are counted."""
+
+    @field_validator("columns")
+    @classmethod
+    def _check_columns(cls, columns: dict[str, str]) -> dict[str, str]:
+        for key, name in columns.items():
+            if key not in COLUMN_KEYS:
+                swapped = f" Did you mean {name} = {key!r}?" if name in COLUMN_KEYS else did_you_mean(key, COLUMN_KEYS)
+                raise ValueError(f"{key!r} is not one of {', '.join(COLUMN_KEYS)}.{swapped}")
+        names = [name.casefold() for key, name in columns.items() if key not in ("role", "content")]
+        if len(set(names)) < len(names):
+            raise ValueError("one column is named twice.")
+        return columns
 
 
 class DataKeys(Table):

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from lorapipe.batch import IGNORED, Row, TokenSequence
 from lorapipe.console import console
-from lorapipe.dataloader.examples import printable
+from lorapipe.dataloader.examples import excerpt, printable
 from lorapipe.dataloader.loader import PipelineDataLoader
 from lorapipe.dataloader.prepare import PreparedData
 from lorapipe.dataloader.rows import Numbers, RowSet, Selection
@@ -24,29 +24,27 @@ _SHOWN_RUN_CHARACTERS = 4000
 
 def print_summary(data: PreparedData, loader: PipelineDataLoader) -> None:
     """A line for each dataset, and a warning for each fault."""
-    warned = set()
-    for title, selection, is_trained in _selections(data):
+    for title, selection, faults in _selections(data):
         logger.info("%s: %s", printable(title), _size(selection))
-        if id(selection.store) not in warned and (faults := _faults(selection, data if is_trained else None)):
-            found = "; ".join(f"{what}: {count:,}" for what, count in faults.items() if count)
-            if found:
-                logger.warning("%s: %s", printable(selection.name), found)
-        warned.add(id(selection.store))
+        if found := "; ".join(f"{what}: {count:,}" for what, count in faults.items() if count):
+            logger.warning("%s: %s", printable(selection.name), found)
+            for message in selection.store.report.skipped[:1]:
+                logger.warning("The first that was skipped: %s", message)
     logger.info("%s", _batches(loader))
 
 
 def print_audit(data: PreparedData, loader: PipelineDataLoader) -> None:
-    shown = set()
-    for title, selection, is_trained in _selections(data):
+    for title, selection, faults in _selections(data):
         console.print(Text.assemble((printable(title), "bold"), f": {_size(selection)}"))
-        if id(selection.store) not in shown:
-            shown.add(id(selection.store))
+        if faults:
             report = selection.store.report
             console.print(f"  read: {report.read:,} ({', '.join(report.shapes)})")
-            for what, count in _faults(selection, data if is_trained else None).items():
+            for what, count in faults.items():
                 console.print(f"  {what}: {count:,}", style="yellow" if count else None)
             for message in report.skipped:
                 console.print(f"    skipped {message}")
+            if report.unused_columns:
+                console.print(f"  columns not read: {excerpt(report.unused_columns, 300)}")
             if report.stop_tokens:
                 console.print(f"  stop tokens: {printable(' '.join(report.stop_tokens))}")
         for line in _histogram(selection.facts("lengths").max(axis=1)):
@@ -66,11 +64,13 @@ def print_samples(data: PreparedData, tokenizer: Any, count: int) -> None:
             _print_row(rows[place], tokenizer, coloured)
 
 
-def _selections(data: PreparedData) -> Iterator[tuple[str, Selection, bool]]:
+def _selections(data: PreparedData) -> Iterator[tuple[str, Selection, dict[str, int]]]:
+    """With their faults. Those of rows held out for eval are counted with the dataset that they came from."""
     for selection in data.train.selections:
-        yield selection.name, selection, True
+        yield selection.name, selection, _faults(selection, data.evals)
     for name, rows in data.evals.items():
-        yield f"{name} (eval)", rows.selections[0], False
+        is_held_out = any(name == selection.name for selection in data.train.selections)
+        yield f"{name} (eval)", rows.selections[0], {} if is_held_out else _faults(rows.selections[0], {})
 
 
 def _size(selection: Selection) -> str:
@@ -82,8 +82,7 @@ def _size(selection: Selection) -> str:
     return f"{rows}, {tokens:,} tokens, {share:.0%} trained, longest {lengths.max():,}"
 
 
-def _faults(selection: Selection, data: PreparedData | None) -> dict[str, int]:
-    """`data` is given for a training dataset, which is compared with the eval sets."""
+def _faults(selection: Selection, evals: dict[str, RowSet]) -> dict[str, int]:
     report = selection.store.report
     faults = {
         "truncated": report.truncated,
@@ -91,7 +90,7 @@ def _faults(selection: Selection, data: PreparedData | None) -> dict[str, int]:
         "replies without a stop token": report.replies_without_stop,
         **report.notes,
     }
-    for name, rows in data.evals.items() if data else ():
+    for name, rows in evals.items():
         shared = np.isin(selection.facts("digest"), rows.facts("digest"))
         faults[f"rows shared with eval set {printable(name)}"] = len(np.unique(selection.rows[shared]))
     return faults
@@ -99,10 +98,12 @@ def _faults(selection: Selection, data: PreparedData | None) -> dict[str, int]:
 
 def _batches(loader: PipelineDataLoader) -> str:
     computed, room, micro_batches = loader.token_counts()
-    line = f"{loader.steps_per_epoch:,} steps per epoch, {micro_batches:,} micro-batches"
-    line += f", packing efficiency {computed / room:.1%}"
+    line = (
+        f"steps per epoch: {loader.steps_per_epoch:,} ({micro_batches:,} micro-batches, "
+        f"{loader.micro_batches_per_step} a step), packing efficiency: {computed / room:.1%}"
+    )
     if saved := int(loader.rows.lengths.sum()) - computed:
-        line += f", {saved / (saved + computed):.0%} of tokens saved by shared prefixes"
+        line += f", tokens saved by shared prefixes: {saved / (saved + computed):.0%}"
     return line
 
 

@@ -1,68 +1,65 @@
 """Writing a dataset's store: its records are read in order here, and tokenized by worker processes."""
 
-import multiprocessing
-import os
-import signal
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorapipe.dataloader.encoder import Encoded, Encoder, RowRules, outside_vocabulary
-from lorapipe.dataloader.examples import Document
+from lorapipe.dataloader.encoder import Encoder, RowRules, outside_vocabulary
 from lorapipe.dataloader.readers import Reader
 from lorapipe.dataloader.readers.megatron import IndexedDataset
 from lorapipe.dataloader.readers.record import Record
 from lorapipe.dataloader.report import Report
 from lorapipe.dataloader.store import Block, BlockBuilder, StoreWriter
+from lorapipe.dataloader.workers import Task, encode_all
 from lorapipe.errors import UserError
 
 Advance = Callable[[int], None]
-Task = tuple[int, list[Record]]
 
-BATCH_ROWS = 256
-_BATCHES_WORTH_WORKERS = 8
-_MAX_WORKERS = 32
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 2**18
 _SCAN_TOKENS = 2**22
 
 
 def build_rows(readers: Sequence[Reader], rules: RowRules, tokenizer: Any, folder: Path, advance: Advance) -> None:
     writer, report = StoreWriter(folder, rules.limits.vocabulary), Report()
-    first_block, numbered = None, 0
+    first_block, first_index = None, 0
     for reader in readers:
-        encoder = Encoder(reader.source, rules, tokenizer)
-        cutter = _TextCutter(reader.source.path, encoder.text_prefix, rules.length)
-        rows_before, kinds = writer.rows, set()
-        left = None if rules.max_rows is None else max(rules.max_rows - report.read, 0)
-        tasks = _tasks(islice(reader.records(encoder.shapes.is_header), left), numbered)
-        read_before = report.read
-        for encoded in chain(_encode_all(encoder, tasks), [None]):
-            if encoded is None:
-                blocks = cutter.cut([], numbered, ends=True)
-            else:
-                report.add(encoded.report)
-                advance(report.read)
-                kinds |= {"text"} if encoded.documents else set()
-                kinds |= {"rows"} if encoded.blocks else set()
-                apart = reader.source.dataset_type == "completion"
-                blocks = encoded.blocks + cutter.cut(encoded.documents, numbered, ends=apart)
-            if len(kinds) > 1:
-                raise UserError(f"{reader.source.path}: it mixes plain text with other rows. Give each its own entry.")
-            for block in blocks:
-                first_block = first_block or block
-                _check_same_kind(first_block, block)
-                writer.append(block)
-        numbered += max(report.read - read_before, writer.rows - rows_before)
+        for block in _blocks(reader, Encoder(reader.source, rules, tokenizer), first_index, report, advance):
+            first_block = first_block or block
+            _check_same_kind(first_block, block)
+            writer.append(block)
+            first_index = int(block.facts["index"][-1]) + 1
     if not writer.rows:
         raise UserError(_why_empty(readers[0].source.path, report))
     writer.finish(report, list(tokenizer.get_added_vocab().values()))
+
+
+def _blocks(reader: Reader, encoder: Encoder, first_index: int, report: Report, advance: Advance) -> Iterator[Block]:
+    source, rules = reader.source, encoder.rules
+    # A text file has no rows until it is cut, so there `max_rows` counts those.
+    left = None if rules.max_rows is None else max(rules.max_rows - report.read, 0)
+    max_records, max_cuts = (None, left) if reader.is_running_text else (left, None)
+    cutter = TextCutter(source.path, encoder.text_prefix, rules.length, first_index, max_cuts)
+    records = islice(reader.records(encoder.shapes.is_header), max_records)
+    has_text = has_rows = False
+    for encoded in encode_all(encoder, _tasks(records, first_index)):
+        report.add(encoded.report)
+        advance(max(report.read, cutter.rows))
+        has_text, has_rows = has_text or bool(encoded.documents), has_rows or bool(encoded.blocks)
+        if has_text and has_rows:
+            raise UserError(f"{source.path}: it mixes plain text with other rows. Give each kind an entry of its own.")
+        yield from encoded.blocks
+        for document in encoded.documents:
+            cutter.add(document, ends_row=source.dataset_type == "completion")
+        yield from cutter.take()
+        if cutter.is_full:
+            return
+    cutter.add(np.empty(0, np.int32), ends_row=True)
+    yield from cutter.take()
 
 
 def build_megatron(files: Sequence[Path], rules: RowRules, tokenizer: Any, folder: Path, advance: Advance) -> None:
@@ -95,95 +92,51 @@ def build_megatron(files: Sequence[Path], rules: RowRules, tokenizer: Any, folde
     writer.finish(report, list(tokenizer.get_added_vocab().values()))
 
 
-class _TextCutter:
+class TextCutter:
     """Joins documents and cuts them into rows of one length, each after the tokenizer's BOS if it adds one."""
 
-    def __init__(self, place: str, prefix: list[int], length: int) -> None:
-        self._place, self._prefix = place, np.array(prefix, np.int32)
+    def __init__(self, place: str, prefix: list[int], length: int, first_index: int, max_rows: int | None) -> None:
+        self._place, self._prefix, self._first_index, self._max_rows = place, prefix, first_index, max_rows
         self._room = max(length - len(prefix), 1)
         self._pending = self._previous = np.empty(0, np.int32)
-        self._rows = 0
+        self._builder = BlockBuilder(place)
+        self._taken = self.rows = 0
 
-    def cut(self, documents: list[NDArray[np.int32]], first_index: int, ends: bool) -> list[Block]:
-        """With `ends`, no row goes on past the end of a document."""
-        rows = []
-        for run in [[document] for document in documents] or [[]] if ends else [documents]:
-            tokens = np.concatenate([self._pending, *run])
-            whole = len(tokens) if ends else len(tokens) - len(tokens) % self._room
-            rows += [self._row(tokens[start : start + self._room]) for start in range(0, whole, self._room)]
-            self._pending = tokens[whole:]
-        builder = BlockBuilder(self._place)
-        for index, row in enumerate(rows, start=first_index + self._rows):
-            builder.add(index, [(row, row)])
-        self._rows += len(rows)
-        return [builder.build()] if rows else []
+    @property
+    def is_full(self) -> bool:
+        return self.rows == self._max_rows
 
-    def _row(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
-        # A lone last token needs one before it to be trained.
-        before = self._previous[-1:] if len(tokens) + len(self._prefix) == 1 < self._room else self._prefix
-        self._previous = tokens
-        return np.concatenate([before, tokens])
+    def add(self, document: NDArray[np.int32], ends_row: bool) -> None:
+        tokens = np.concatenate([self._pending, document])
+        whole = len(tokens) if ends_row else len(tokens) - len(tokens) % self._room
+        self._pending = tokens[whole:]
+        for start in range(0, whole, self._room):
+            if self.is_full:
+                return
+            own = tokens[start : start + self._room]
+            # A lone last token needs one before it to be trained.
+            before = self._previous[-1:] if len(own) + len(self._prefix) == 1 < self._room else self._prefix
+            row = np.concatenate([np.array(before, np.int32), own])
+            self._builder.add(self._first_index + self.rows, [(row, row)])
+            self._previous, self.rows = own, self.rows + 1
+
+    def take(self) -> Iterator[Block]:
+        if self.rows > self._taken:
+            yield self._builder.build()
+            self._builder, self._taken = BlockBuilder(self._place), self.rows
 
 
 def _tasks(records: Iterable[Record], first_index: int) -> Iterator[Task]:
     batch: list[Record] = []
+    size = 0
     for record in records:
         batch.append(record)
-        if len(batch) == BATCH_ROWS or (isinstance(record.value, Document) and len(record.value.text) > 2**16):
+        size += record.size
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield first_index, batch
-            first_index, batch = first_index + len(batch), []
+            first_index, batch, size = first_index + len(batch), [], 0
     if batch:
         yield first_index, batch
-
-
-def _encode_all(encoder: Encoder, tasks: Iterator[Task]) -> Iterator[Encoded]:
-    """In order, and with few batches in flight, so that memory does not grow with the file."""
-    workers = worker_count()
-    for task in islice(tasks, _BATCHES_WORTH_WORKERS if workers > 1 else None):
-        yield encoder.encode(*task)
-    if (following := next(tasks, None)) is None:
-        return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
-    try:
-        running: deque[Future[Encoded]] = deque()
-        for task in chain([following], tasks):
-            running.append(pool.submit(_encode_in_worker, task))
-            if len(running) > 2 * workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def worker_count() -> int:
-    if multiprocessing.current_process().daemon:
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_WORKERS)
-
-
-_worker_encoder: Encoder
-
-
-def _start_worker(encoder: Encoder) -> None:
-    global _worker_encoder
-    _worker_encoder = encoder
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-
-
-def _end_with_parent(parent: int) -> None:
-    """A worker that outlived a killed run would wait for ever, and hold the cache's lock."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
-
-
-def _encode_in_worker(task: Task) -> Encoded:
-    return _worker_encoder.encode(*task)
 
 
 def _check_same_kind(first: Block, block: Block) -> None:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,16 @@ from numpy.typing import NDArray
 from lorapipe.batch import IGNORED
 from lorapipe.dataloader.chat.grammar import Grammar
 from lorapipe.dataloader.chat.replies import Rendered, Reply, render_conversation
-from lorapipe.dataloader.examples import BadRowError, Completion, Conversation, Document, Example, Tokens, printable
+from lorapipe.dataloader.examples import (
+    BadRowError,
+    Completion,
+    Conversation,
+    Document,
+    Example,
+    Tokens,
+    common_length,
+    printable,
+)
 from lorapipe.dataloader.readers.record import Record, is_unicode
 from lorapipe.dataloader.report import Report
 from lorapipe.dataloader.shapes import ShapeReader
@@ -74,9 +82,9 @@ class Encoder:
         return full[: full.index(own[0])] if own and own[0] in full else []
 
     def encode(self, first_index: int, records: Sequence[Record]) -> Encoded:
-        report = Report(read=sum(not isinstance(value, Document) or value.begins for _, value in records))
+        report = Report(read=sum(not isinstance(value, Document) or value.begins for _, value, _ in records))
         rows = []
-        for index, (place, value) in enumerate(records, start=first_index):
+        for index, (place, value, _) in enumerate(records, start=first_index):
             with self._reading(place, report):
                 if isinstance(value, BadRowError):
                     raise value
@@ -99,6 +107,7 @@ class Encoder:
                         builder = builders.get(len(example)) or builders.setdefault(len(example), BlockBuilder(place))
                         builder.add(index, [(each.input_ids, each.labels) for each in sequences], _identity(example))
                 report.shapes[shape] += 1
+        report.unused_columns = sorted(self.shapes.unused_columns)
         return Encoded(report, [builder.build() for builder in builders.values()], documents)
 
     @contextmanager
@@ -186,7 +195,7 @@ class Encoder:
         return _Sequence(input_ids, labels, replies)
 
     def _tokens_before(self, start: str, ids: list[int]) -> int:
-        return len(commonprefix([self._tokenize([start])[0][0], ids]))
+        return common_length(self._tokenize([start])[0][0], ids)
 
     def _known(self, ids: NDArray[np.int64], what: str) -> Ids:
         vocabulary = self.rules.limits.vocabulary

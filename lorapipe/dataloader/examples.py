@@ -1,6 +1,7 @@
 """What a row of a file holds, whatever its format and columns were."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,12 @@ def printable(text: str) -> str:
 def excerpt(value: Any, limit: int = 60) -> str:
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items the two begin with in common."""
+    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
 
 
 def _is_control(character: str) -> bool:

@@ -77,7 +77,7 @@ class PipelineDataLoader:
         return [lengths[start:end] for start, end in pairwise([0, *ends])]
 
     def token_counts(self) -> tuple[int, int, int]:
-        """Of the first epoch: the tokens that it computes apart from padding, with padding, and its micro-batches."""
+        """Of the first epoch: the real tokens computed, the room that they had, and the micro-batches."""
         plan = self._plan(0)
         costs = self._planner.costs(plan)
         room = np.maximum(costs, self.budget.tokens or 0)

@@ -29,11 +29,11 @@ def split_off_eval(whole: Selection, eval_size: float) -> tuple[Selection, Selec
     held = np.zeros(len(whole), bool)
     if count:
         _, kind, copies = np.unique(whole.facts("identity"), return_inverse=True, return_counts=True)
-        taken = np.cumsum(copies) <= count
-        missing = count - int(copies[taken].sum())
-        while missing and len(fitting := np.flatnonzero(~taken & (copies <= missing))):
-            taken[fitting[0]] = True
-            missing -= int(copies[fitting[0]])
+        taken, missing = np.zeros(len(copies), bool), count
+        while len(fitting := np.flatnonzero(~taken & (copies <= missing))):
+            fitting = fitting[np.cumsum(copies[fitting]) <= missing]
+            taken[fitting] = True
+            missing -= int(copies[fitting].sum())
         held = taken[kind]
         held[np.flatnonzero(kind == np.argmin(taken))[:missing]] = True
     return replace(whole, rows=whole.rows[~held]), replace(whole, rows=whole.rows[held])

@@ -137,15 +137,17 @@ class Planner:
         return Plan.of_sizes(rows[np.argsort(rank, kind="stable")], sizes[sizes > 0])
 
     def _by_rows(self, rows: Numbers, shuffler: _Shuffler) -> Plan:
-        size = self._budget.rows
-        if size > 1 and (groups := self._sharing.group).min() < groups.max():
-            grouped = self._groups(rows)
-            place = np.arange(len(rows)) - np.repeat(grouped.bounds[:-1], grouped.sizes)
-            fills = place < np.repeat(grouped.sizes // size * size, grouped.sizes)
-            rows = np.concatenate([grouped.order[fills], grouped.order[~fills]])
-        elif 1 < size < len(rows) and not self._budget.group_by_length:
-            rows = self._even_out(rows, shuffler)
-        return Plan(rows, np.append(np.arange(0, len(rows), size), len(rows)))
+        size, group = self._budget.rows, self._sharing.group[rows]
+        in_commonest = group == np.argmax(np.bincount(group))
+        commonest = self._even_out(rows[in_commonest], shuffler)
+        groups = Plan(commonest, np.array([0, len(commonest)]))
+        if not in_commonest.all():
+            groups = Plan.joined([groups, self._groups(rows[~in_commonest])])
+        # Each group fills what micro-batches it can, and what is left of them all fills the rest.
+        place = np.arange(len(rows)) - np.repeat(groups.bounds[:-1], groups.sizes)
+        fills = place < np.repeat(groups.sizes // size * size, groups.sizes)
+        order = np.concatenate([groups.order[fills], groups.order[~fills]])
+        return Plan(order, np.append(np.arange(0, len(rows), size), len(rows)))
 
     def _even_out(self, rows: Numbers, shuffler: _Shuffler) -> Numbers:
         """Give each micro-batch one row from each band of lengths, so that no stage waits long for another.
@@ -154,6 +156,8 @@ class Planner:
         """
         size = self._budget.rows
         count = len(rows) // size
+        if size == 1 or count == 0 or self._budget.group_by_length:
+            return rows
         rows = np.roll(rows, -int(np.argmax(self._longest[rows])))
         full, rest = rows[: count * size], rows[count * size :]
         bands = full[np.argsort(-self._longest[full], kind="stable")].reshape(size, count)

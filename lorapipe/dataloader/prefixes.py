@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from lorapipe.batch import MIN_SHARED_PREFIX
+from lorapipe.dataloader.examples import common_length
 
 _ID_BYTES = 4
 
@@ -43,8 +43,7 @@ def find_prefix_groups(input_ids: Path, facts: NDArray[np.void]) -> tuple[NDArra
                 common = read(branch[0], depth, shareable[branch[0]])
                 for row in branch[1:]:
                     if (other := read(row, depth, depth + len(common) // _ID_BYTES)) != common:
-                        common = commonprefix([common, other])
-                        common = common[: len(common) - len(common) % _ID_BYTES]
+                        common = common[: common_length(common, other) // _ID_BYTES * _ID_BYTES]
                 length, trunk = depth + len(common) // _ID_BYTES, int(prefixes[branch[0]])
                 if (len(branch) - 1) * (length - trunk) >= trunk:
                     groups[branch] = xxhash.xxh3_64_intdigest(read(branch[0], 0, length))

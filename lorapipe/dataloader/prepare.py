@@ -1,18 +1,13 @@
 """From the config's dataset entries to the rows that a run trains and evaluates on."""
 
 import logging
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
-from uuid import uuid4
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
 from lorapipe.config import Config
 from lorapipe.config.data_keys import DatasetEntry
@@ -20,7 +15,6 @@ from lorapipe.dataloader import mixing
 from lorapipe.dataloader.axolotl import read_axolotl
 from lorapipe.dataloader.cache import Cache, CacheEntry
 from lorapipe.dataloader.encoder import RowRules
-from lorapipe.dataloader.readers.files import format_of
 from lorapipe.dataloader.rows import RowSet, Selection
 from lorapipe.dataloader.source import Source
 from lorapipe.dataloader.tokenizer import ModelLimits
@@ -30,7 +24,6 @@ if TYPE_CHECKING:
     from lorapipe.ranks import Ranks
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,17 +43,15 @@ class PreparedData:
 class _Tokenized:
     cached: CacheEntry
     eval_size: float
-    max_rows: int | None
-    """For running text, whose rows exist only once it is cut."""
 
 
 def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_objective: bool = True) -> PreparedData:
     """Collective. `check_objective` refuses rows that do not suit `[rl]`, or its absence."""
-    entries = (*config.datasets, *config.eval_datasets)
-    names = list(_names(entries))
-    tokenized = _once_per_machine(ranks, lambda: _tokenize_all(config, tokenizer, names))
     with ranks.together():
-        data = _assemble(config, tokenizer, names, tokenized)
+        own = _tokenize_all(config, tokenizer) if ranks.is_local_main else []
+    tokenized = ranks.gather(own)[ranks.rank - ranks.local_rank]
+    with ranks.together():
+        data = _assemble(config, tokenizer, tokenized)
         if check_objective:
             _check_objective(config, data)
     if len(set(ranks.gather(data.fingerprint))) > 1:
@@ -70,47 +61,12 @@ def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_object
     return data
 
 
-def _names(entries: Sequence[DatasetEntry]) -> Iterator[str]:
-    unnamed = count()
-    return (entry.name or f"dataset{next(unnamed)}" for entry in entries)
-
-
-def _unique(name: str, taken: Sequence[str]) -> str:
-    return next(choice for choice in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if choice not in taken)
-
-
-def _once_per_machine(ranks: "Ranks", work: Callable[[], T]) -> T:
-    """The other ranks wait on a file lock, which has no time limit and is freed if the working rank dies."""
-    if ranks.world_size == 1:
-        return work()
-    lock = FileLock(Path(tempfile.gettempdir()) / f"lorapipe-{ranks.broadcast(uuid4().hex)}-{_first_rank(ranks)}.lock")
-    if ranks.is_local_main:
-        lock.acquire()
-    ranks.gather(None)
-    result: Any = None
-    with ranks.together():
-        try:
-            if ranks.is_local_main:
-                result = work()
-            else:
-                lock.acquire()
-        finally:
-            lock.release()
-    with suppress(OSError):
-        Path(lock.lock_file).unlink()
-    return ranks.gather(result)[_first_rank(ranks)]
-
-
-def _first_rank(ranks: "Ranks") -> int:
-    return ranks.rank - ranks.local_rank
-
-
-def _tokenize_all(config: Config, tokenizer: Any, names: Sequence[str]) -> list[_Tokenized]:
+def _tokenize_all(config: Config, tokenizer: Any) -> list[_Tokenized]:
     limits, cache = ModelLimits.read(config, tokenizer), Cache(config.cache_dir, tokenizer)
     tokenized, faults = [], []
-    for name, entry in zip(names, (*config.datasets, *config.eval_datasets), strict=True):
+    for entry in (*config.datasets, *config.eval_datasets):
         try:
-            tokenized.append(_tokenize(name, entry, config, limits, cache))
+            tokenized.append(_tokenize(entry, config, limits, cache))
         except UserError as error:
             faults.append(str(error))
     if faults:
@@ -118,7 +74,7 @@ def _tokenize_all(config: Config, tokenizer: Any, names: Sequence[str]) -> list[
     return tokenized
 
 
-def _tokenize(name: str, entry: DatasetEntry, config: Config, limits: ModelLimits, cache: Cache) -> _Tokenized:
+def _tokenize(entry: DatasetEntry, config: Config, limits: ModelLimits, cache: Cache) -> _Tokenized:
     sources, eval_size, overlong = (Source.of(entry),), entry.eval_size, entry.overlong
     if entry.dataset_type == "axolotl":
         file = read_axolotl(entry, keep_templates=not config.chat_template)
@@ -129,18 +85,15 @@ def _tokenize(name: str, entry: DatasetEntry, config: Config, limits: ModelLimit
     elif Path(entry.dataset_path).suffix.lower() in (".yml", ".yaml"):
         raise UserError(f"{entry.dataset_path}: to read an Axolotl file, set dataset_type = 'axolotl'.")
     rules = RowRules(limits, entry.sequence_len, overlong, entry.on_bad_row == "skip", entry.max_rows)
-    is_text = entry.dataset_type == "textfile" or format_of(Path(entry.dataset_path)) == "text"
-    return _Tokenized(cache.fetch(name, sources, rules), eval_size, entry.max_rows if is_text else None)
+    return _Tokenized(cache.fetch(str(entry.name), sources, rules), eval_size)
 
 
-def _assemble(config: Config, tokenizer: Any, names: Sequence[str], tokenized: Sequence[_Tokenized]) -> PreparedData:
+def _assemble(config: Config, tokenizer: Any, tokenized: Sequence[_Tokenized]) -> PreparedData:
     trained: list[Selection] = []
     evals: dict[str, RowSet] = {}
-    row_names: list[str] = []
-    for name, entry, dataset in zip(names, (*config.datasets, *config.eval_datasets), tokenized, strict=True):
+    for entry, dataset in zip((*config.datasets, *config.eval_datasets), tokenized, strict=True):
         store = dataset.cached.open()
-        row_names.append(_unique(name, row_names))
-        whole = Selection(row_names[-1], store, np.arange(len(store))[: dataset.max_rows])
+        whole = Selection(str(entry.name), store, np.arange(len(store)))
         if len(trained) < len(config.datasets):
             kept, held = mixing.split_off_eval(whole, dataset.eval_size)
             kept = mixing.subsample(kept, entry.subsample)
@@ -149,7 +102,7 @@ def _assemble(config: Config, tokenizer: Any, names: Sequence[str], tokenized: S
         else:
             held = mixing.subsample(whole, entry.subsample)
         if len(held):
-            evals[_unique(name, list(evals))] = RowSet([replace(held, rows=held.rows[: config.eval_max_rows])])
+            evals[whole.name] = RowSet([replace(held, rows=held.rows[: config.eval_max_rows])])
 
     train = RowSet(_combine(config, trained))
     stops = {token for selection in trained for token in selection.store.report.stop_tokens}
@@ -164,11 +117,9 @@ def _assemble(config: Config, tokenizer: Any, names: Sequence[str], tokenized: S
 
 
 def _combine(config: Config, selections: list[Selection]) -> list[Selection]:
-    weights = [entry.sample_weight for entry in config.datasets]
     if config.dataset_combination_mode == "concatenate":
-        if len(set(weights)) > 1:
-            logger.warning("sample_weight has no effect unless dataset_combination_mode = 'interleave'.")
         return selections
+    weights = [entry.sample_weight for entry in config.datasets]
     until_all_end = config.dataset_interleave_stopping_strategy == "all_exhausted"
     return mixing.interleave(selections, weights, config.batch_size_tokens is not None, until_all_end)
 

@@ -17,6 +17,7 @@ class Report:
     notes: Counter[str] = field(default_factory=Counter)
     """Oddities of the rows that were kept."""
     stop_tokens: Counter[str] = field(default_factory=Counter)
+    unused_columns: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """The place and the cause of the first few bad rows."""
 
@@ -28,4 +29,5 @@ class Report:
         self.dropped.update(other.dropped)
         self.notes.update(other.notes)
         self.stop_tokens.update(other.stop_tokens)
+        self.unused_columns = sorted({*self.unused_columns, *other.unused_columns})
         self.skipped = (self.skipped + other.skipped)[:_EXAMPLES]

@@ -1,7 +1,6 @@
 """Telling from a row's columns what it is: tokens, a preference pair, a conversation or text."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from lorapipe.dataloader.examples import (
     Example,
     Message,
     Tokens,
+    common_length,
     excerpt,
 )
 from lorapipe.dataloader.source import Source
@@ -32,6 +32,7 @@ _OTHER_NAMES = {
     "functions": "tools",
     "chosen_input_ids": "input_ids",
     "chosen_labels": "labels",
+    "chosen_attention_mask": "attention_mask",
 }
 # The first shape whose columns are all there wins.
 _SHAPES = (
@@ -43,6 +44,16 @@ _SHAPES = (
     ("alpaca", {"instruction", "completion"}),
     ("text", {"text"}),
 )
+_INSTRUCTION = {"instruction", "input", "context", "history"}
+_TOKEN_COLUMNS = {side + key for side in ("", "rejected_") for key in ("input_ids", "labels", "attention_mask")}
+_COLUMNS_READ = {
+    "pretokenized": {*_TOKEN_COLUMNS, "completion_mask", "assistant_masks"},
+    "preference": {"chosen", "rejected", "messages", "prompt", "question", *_INSTRUCTION, "system", "tools"},
+    "messages": {"messages", "system", "tools"},
+    "prompt and completion": {"prompt", "input", "completion", "system", "tools"},
+    "alpaca": {*_INSTRUCTION, "output", "completion", "system", "tools"},
+    "text": {"text"},
+}
 _SHAPES_OF_TYPE = {
     "pretokenized": ("pretokenized",),
     "preference": ("preference",),
@@ -69,6 +80,7 @@ class ShapeReader:
         # What `columns` names comes first: a file may hold both `messages` and the `text` that was asked for.
         asked = set(self._mapped.values())
         self._shapes = sorted(shapes, key=lambda shape: not (shape[1] <= asked or asked & shape[1] - {"prompt"}))
+        self.unused_columns: set[str] = set()
         self._layouts: dict[tuple[str, ...], tuple[str, dict[str, str]]] = {}
 
     def is_header(self, names: Sequence[str]) -> bool:
@@ -123,6 +135,7 @@ class ShapeReader:
             raise BadRowError(f"there is no column {name!r}, only {excerpt(list(row), 300)}.{did_you_mean(name, row)}")
         for shape, needed in self._shapes:
             if needed <= columns.keys():
+                self.unused_columns.update(name for key, name in columns.items() if key not in _COLUMNS_READ[shape])
                 return shape, columns
         raise BadRowError(self._unknown_shape(names, row))
 
@@ -145,7 +158,7 @@ class ShapeReader:
             return self._conversation(fields, [], self._messages.read(fields["messages"], "'messages'"))
         reply = "output" if shape == "alpaca" and "output" in fields else "completion"
         prompt = self._instruction(fields) if shape == "alpaca" else self._turns(fields, "prompt", "user")
-        if shape != "alpaca" and "input" in self._source.columns and (extra := _optional_text(fields, "input")):
+        if shape != "alpaca" and (extra := _optional_text(fields, "input")):
             prompt[-1]["content"] += f"\n\n{extra}"
         history = _history(fields) if shape == "alpaca" else []
         return self._conversation(fields, [], history + prompt + self._turns(fields, reply, "assistant"), prompt)
@@ -166,9 +179,7 @@ class ShapeReader:
             raise BadRowError("'chosen' and 'rejected' must begin with the same prompt")
         if not prompt and rejected[0]["role"] == "assistant":
             rejected = chosen[:-1] + rejected
-        shared = 0
-        while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
-            shared += 1
+        shared = common_length(chosen[:-1], rejected[:-1])
         return tuple(self._conversation(fields, prompt + side[:shared], side[shared:]) for side in (chosen, rejected))
 
     def _turns(self, fields: Fields, key: str, role: str) -> list[Message]:
@@ -234,7 +245,7 @@ def _alpaca_completion(fields: Fields) -> Completion:
 
 def _pair_of_texts(chosen: str, rejected: str) -> Example:
     """Two whole transcripts: the prompt is the words that they begin with in common."""
-    shared = commonprefix([chosen, rejected])
+    shared = chosen[: common_length(chosen, rejected)]
     prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
     if not prompt.strip():
         raise BadRowError("the pair has no prompt; name its column, as in columns = {prompt = '...'}")

@@ -58,10 +58,12 @@ class Grammar:
         self._split: dict[str, list[str]] = {}
         try:
             asked = _after(self.render([_USER]), _ASKED)
+            self._end_tokens = end_tokens
             self._enders = end_tokens | set(self._markers_in(asked)[:1])
             self.after_user = self._opening([_USER], _ASKED, None)
             self.header = self.after_user.certain[self.shared(asked, self.after_user.certain) :].lstrip()
             self.text_closing = self._text_closing()
+            self.turn_markers = {*self._markers_in(self.header)[:1], *self.text_closing.stops}
         except BadRowError as error:
             raise UserError(
                 f"The replies cannot be found in what this chat template writes: {error}. "
@@ -103,15 +105,15 @@ class Grammar:
     @cached_property
     def call_closing(self) -> Closing:
         final, inner = self._closings(self.adapt_calls([_USER, _CALL, _RESULT]), _TOOLS)
-        enders = self._enders | set(self.text_closing.stops)
         if self.text_closing.unwritten:
             stops = self._markers_in(inner[self.shared(final, inner) :])[:1]
             return Closing(tuple(stops), "".join(stops))
-        own = [marker for marker in self._markers_in(final) if marker in enders][:1] or self._markers_in(final)[-1:]
         if not self.markers.intersection(self.text_closing.stops):
             return self.text_closing
-        within = [marker for marker in self._markers_in(inner) if marker in enders][:1]
-        return Closing(tuple(own if own and own[0] in inner else own + within))
+        enders = self._end_tokens | set(self.text_closing.stops)
+        last, within = ([marker for marker in self._markers_in(text) if marker in enders] for text in (final, inner))
+        last = last[:1] or self._markers_in(final)[-1:]
+        return Closing(tuple(last if last and last[0] in inner else last + within[:1]))
 
     @cached_property
     def _call_style(self) -> _CallStyle:
@@ -127,14 +129,15 @@ class Grammar:
     def _opening(self, before: list[Message], anchor: str, tools: list[Any] | None) -> Opening:
         unprompted = _after(self.render(before, tools), anchor)
         prompted = _after(self.render(before, tools, prompt=True), anchor)
-        final, inner = (
-            _after(self.render([*before, _LAST_REPLY, *rest], tools), anchor).partition(_ENDED)[0]
-            for rest in ([], [{"role": "user", "content": "More"}, {"role": "assistant", "content": "Yes"}])
+        more = [{"role": "user", "content": "More"}, {"role": "assistant", "content": "Yes"}]
+        inner, *others = (
+            _after(self.render(before + rest, tools), anchor).partition(_ENDED)[0]
+            for rest in ([_LAST_REPLY, *more], [_LAST_REPLY], [{**_LAST_REPLY, "reasoning_content": "Qz6thought"}])
         )
         if prompted == unprompted and inner[self.shared(prompted, inner) :].strip():
             # The template has no generation prompt, so all that comes before an earlier reply is its header.
             prompted = inner.rstrip(" ")
-        certain = prompted[: min(self.shared(prompted, final), self.shared(prompted, inner))]
+        certain = prompted[: min(self.shared(prompted, text) for text in (inner, *others))]
         if len(certain) <= self.shared(unprompted, prompted) < len(prompted.rstrip()) and inner != certain:
             raise BadRowError(f"it prompts for a reply with {prompted!r}, but begins one with {inner!r}")
         return Opening(prompted, certain)
@@ -144,6 +147,9 @@ class Grammar:
         own = final[: self.shared(final, inner)].rstrip()
         if own and not self._markers_in(own) and self._stop_in(inner) not in self._enders:
             return Closing((own.lstrip(),))  # A marker that this tokenizer spells in pieces.
+        if self.header and (markers := self._markers_in(own)):
+            # Without a header of its own, the template may be ending every conversation with a generation prompt.
+            return Closing((next((marker for marker in markers if marker in self._end_tokens), markers[-1]),))
         last, within = self._stop_in(final), self._stop_in(inner)
         unwritten = inner[len(own) : inner.index(within) + len(within)] if within and not last else ""
         return Closing(tuple(dict.fromkeys(filter(None, (last, within)))), unwritten)

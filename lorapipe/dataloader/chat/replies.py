@@ -58,8 +58,13 @@ class _Layout:
         if not any(self._locate_messages(inset) for inset in _INSETS):
             raise _unsure("it rewrites the messages' text")
         for index, message in enumerate(messages):
-            if index not in self.ends and message["content"].strip() and "tool_calls" not in message:
+            if index in self.ends or "tool_calls" in message or not message["content"].strip():
+                continue
+            if message["role"] != "system":
                 raise BadRowError(f"the chat template leaves out message {index + 1}, of role '{message['role']}'")
+            self.notes.append("system messages that the template leaves out")
+        if any(marker in message["content"] for message in messages for marker in grammar.turn_markers):
+            self.notes.append("rows whose text holds the template's own markers")
 
     def find(self, trained: tuple[int, ...]) -> Rendered:
         replies, floor = [], 0
@@ -152,7 +157,9 @@ class _Layout:
             self.notes.append("replies whose text beside a tool call the template leaves out")
         elif not message["content"].strip() and "tool_calls" not in message:
             self.notes.append("empty replies")
-        if message.get("reasoning_content", "").strip() not in written:
+        thought, is_inline, _ = message["content"].partition("</think>")
+        reasoning = message.get("reasoning_content") or (thought.rpartition("<think>")[2] if is_inline else "")
+        if reasoning.strip() not in written:
             self.notes.append("replies whose reasoning the template leaves out")
 
 

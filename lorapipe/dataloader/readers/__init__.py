@@ -1,6 +1,5 @@
 """Rows from files, folders and the Hub, each with the place where it stands."""
 
-import logging
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -16,8 +15,6 @@ from lorapipe.dataloader.readers.text import read_text
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
 
-logger = logging.getLogger(__name__)
-
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -26,6 +23,8 @@ class Reader:
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        if "://" in source.path:
+            raise UserError(f"{source.path}: links are not fetched. Download the file, or give a Hub id: owner/name.")
         self._saved = tables.saved_folder(source)
         if self._saved:
             self.files = sorted(path for path in self._saved.glob("*.arrow") if not path.name.startswith("cache-"))
@@ -45,6 +44,10 @@ class Reader:
         if self.source.dataset_type == "megatron" and formats != {"megatron"}:
             raise UserError(f"{self.source.path}: dataset_type = 'megatron' needs pairs of .bin and .idx files.")
         return formats == {"megatron"} and self.source.dataset_type in (None, "megatron")
+
+    @property
+    def is_running_text(self) -> bool:
+        return bool(self.files) and all(self._format(path) == "text" for path in self.files)
 
     def content(self) -> list[str]:
         """Changes when the rows do, and not when their files move."""

@@ -41,7 +41,7 @@ def read_delimited(path: Path, is_header: IsHeader) -> Iterator[Record]:
                 cause = TOO_LONG if "field limit" in str(error) else "a quote is not closed, or not doubled in its cell"
                 raise UserError(f"{place}: {cause} ({error}).") from None
             if any(cell.strip() for cell in cells):
-                yield Record(place, _row(header, cells, delimiter))
+                yield Record(place, _row(header, cells, delimiter), sum(map(len, cells)))
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:

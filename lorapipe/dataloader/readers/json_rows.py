@@ -86,7 +86,7 @@ def _read_lines(path: Path, file: IO[str]) -> Iterator[Record]:
                 value = parse_json(text)
             except BadRowError as error:
                 value = error
-            yield Record(place, value)
+            yield Record(place, value, len(text))
 
 
 def _check(text: str, value: Any) -> None:
@@ -133,12 +133,13 @@ class _Stream:
         self._rows += 1
         place = f"{self._path}, line {self._line} (row {self._rows})"
         value, end = self._decode()
+        text = self._text[self._at : end]
         try:
-            _check(self._text[self._at : end], value)
+            _check(text, value)
         except BadRowError as error:
             value = error
         self._advance(end)
-        return Record(place, value)
+        return Record(place, value, len(text))
 
     def _decode(self) -> tuple[Any, int]:
         decoder, fault = _DECODER, None

@@ -15,6 +15,8 @@ class Record(NamedTuple):
     """The file, and the line or row in it."""
     value: Any
     """The row's columns, a piece of a text file, or the `BadRowError` that says why it could not be read."""
+    size: int = 0
+    """Roughly, in characters."""
 
 
 def is_too_deep(value: Any) -> bool:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from lorapipe.dataloader.examples import BadRowError
 from lorapipe.dataloader.readers.files import format_of, open_bytes
-from lorapipe.dataloader.readers.record import Record
+from lorapipe.dataloader.readers.record import MAX_ROW_CHARACTERS, TOO_LONG, Record
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
 
@@ -83,13 +84,27 @@ def read_dataset(name: str, dataset: Any) -> Iterator[Record]:
 
 def _records(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
     for number, row in enumerate(rows, start=1):
-        yield Record(f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()})
+        size = _size(row)
+        columns = {column: _without_nulls(value) for column, value in row.items()}
+        yield Record(f"{name}, row {number}", BadRowError(TOO_LONG) if size > MAX_ROW_CHARACTERS else columns, size)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str | bytes) or _is_token_list(value):
+        return len(value)
+    return (
+        sum(map(_size, value.values() if isinstance(value, dict) else value)) if isinstance(value, dict | list) else 1
+    )
+
+
+def _is_token_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
 
 
 def _without_nulls(value: Any) -> Any:
     """A table gives each object every key that any row has: one tool would gain the parameters of all others."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int):
+    if isinstance(value, list) and not _is_token_list(value):
         return [_without_nulls(item) for item in value]
     return value

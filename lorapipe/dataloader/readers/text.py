@@ -28,7 +28,7 @@ def read_text(path: Path) -> Iterator[Record]:
             if fault := _NOT_TEXT.search(text):
                 line += text.count("\n", 0, fault.start())
                 raise UserError(f"{path}, line {line}: {NOT_UTF8}.")
-            yield Record(f"{path}, line {line}", Document(text, begins, ends=not ahead))
+            yield Record(f"{path}, line {line}", Document(text, begins, ends=not ahead), len(text))
             text, line, begins = ahead, line + text.count("\n"), False
 
 
