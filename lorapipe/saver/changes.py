@@ -117,8 +117,12 @@ def kind_of(change: Change, config: Config) -> Kind:
     """The key's kind, where the rest of the config does not make it stricter or milder."""
     if change.key == "model_weight_dtype" and config.full_fine_tune:
         return Kind.OPTIMIZER
-    unused_by_plan = ("micro_batch_size_per_gpu",) if config.batch_size_tokens else ("sample_packing", "share_prefixes")
-    return Kind.RECIPE if change.key in unused_by_plan else KINDS[change.key]
+    if change.key == "micro_batch_size_per_gpu" and config.batch_size_tokens:
+        return Kind.RECIPE
+    rows_go_alone = config.micro_batch_size_per_gpu == 1 and not config.batch_size_tokens
+    if change.key in ("sample_packing", "share_prefixes") and rows_go_alone:
+        return Kind.RECIPE
+    return KINDS[change.key]
 
 
 def recipe_digest(config: Config, data_fingerprint: str, weights: dict[str, str]) -> str:

@@ -1,17 +1,26 @@
 """The README.md of an export."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from lorapipe.batch import Position
 from lorapipe.config import Config
+from lorapipe.config.model_keys import ContextKeys
 from lorapipe.config.saving_keys import SavingKeys
 from lorapipe.saver.run_folder import library_versions
 from lorapipe.saver.whole import to_json
 
+TRAIN_FIGURES = ("loss", "lr", "epoch", "total_tokens")
+
 # The card may be published, and these can hold an account's name or a token in a command's arguments.
 PRIVATE_KEYS = {*SavingKeys.model_fields, "wandb", "cache_dir"}
+
+CONTEXT_NOTE = """
+It was trained with other position or window settings than the base model has. `config.json` here holds them, and PEFT
+does not read that file: load the base model with it as `config=`, or use `lorapipe merge`.
+"""
 
 
 def model_card(config: Config, position: Position, metrics: dict[str, float], *, is_adapter: bool) -> str:
@@ -30,6 +39,7 @@ def model_card(config: Config, position: Position, metrics: dict[str, float], *,
     loader, library = ("AutoPeftModelForCausalLM", "peft") if is_adapter else ("AutoModelForCausalLM", "transformers")
     figures = "".join(f"| `{name}` | {value:.6g} |\n" for name, value in sorted(metrics.items()))
     chosen = config.model_dump(mode="json", exclude_defaults=True, exclude=PRIVATE_KEYS)
+    note = CONTEXT_NOTE if is_adapter and chosen.keys() & ContextKeys.model_fields.keys() else ""
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
     return f"""---
 {yaml.safe_dump(header)}---
@@ -43,7 +53,7 @@ from {library} import {loader}
 
 model = {loader}.from_pretrained("path/to/this/folder")
 ```
-
+{note}
 ## Metrics
 
 The latest of each when this was saved.
@@ -56,7 +66,16 @@ The latest of each when this was saved.
 Keys that are not shown had their defaults, or only say where the run was saved.
 
 ```json
-{to_json(chosen)}```
+{to_json(_without_folders(chosen))}```
 
 Trained with {versions}.
 """
+
+
+def _without_folders(value: Any) -> Any:
+    """A path on the user's machine means nothing to a reader, and may give away a name."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value

@@ -18,7 +18,7 @@ from lorapipe.saver import changes, hub, storage
 from lorapipe.saver.after_export import AfterExport, check_command
 from lorapipe.saver.checkpoints import Checkpoint, Progress, list_checkpoints, restore, write_checkpoint
 from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_export
-from lorapipe.saver.model_card import model_card
+from lorapipe.saver.model_card import TRAIN_FIGURES, model_card
 from lorapipe.saver.opening import fill_branch, set_aside_superseded, tidy_for_resume
 from lorapipe.saver.resume import Resume
 from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start, sync_logs
@@ -120,7 +120,7 @@ class Saver:
     def after_step(self, step: Step, scalars: dict[str, float]) -> bool:
         """Save what is due. True when the run must stop, its state saved."""
         self._progress.position = step.end
-        self._note_metrics({f"train/{name}": value for name, value in scalars.items()})
+        self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_FIGURES if name in scalars})
         by_rank = self._ranks.gather(self._own_requests())
         requests = replace(by_rank[0], signalled=any(own.signalled for own in by_rank))
 

@@ -98,6 +98,12 @@ def test_what_may_not_change_is_refused_with_the_way_forward(tmp_path, mid_epoch
     assert snapshot(tmp_path) == before
 
 
+def test_packing_may_not_change_in_an_epoch_whose_plan_it_shapes(tmp_path):
+    run(tmp_path, micro_batch_size_per_gpu=2, signal_at=2)
+    with pytest.raises(UserError, match=r"sample_packing.*epoch's end"):
+        resume(tmp_path, micro_batch_size_per_gpu=2, sample_packing=False)
+
+
 def test_the_batches_may_change_between_epochs(tmp_path):
     run(tmp_path, killed_after=4)
     assert resume(tmp_path, micro_batch_size_per_gpu=2, plan_version=2).steps[0] == 5
