@@ -62,25 +62,23 @@ def train(
         plan_version=PLAN_VERSION,
         resume=resume,
         stop_requested=member.stop_requested,
+        heartbeat=member.progress,
         resolved=resolved,
     )
 
-    with (
-        saver,
-        Reporter(
-            config, saver.folder, is_main=ranks.is_main, start_step=start.step, total_steps=total_steps
-        ) as reporter,
-        member.watching(),
-    ):
+    with saver:
+        reporter = Reporter(config, saver.folder, is_main=ranks.is_main, start_step=start.step, total_steps=total_steps)
         evaluator = Evaluator(config, engine, scorer, eval_loaders, reporter)
         evaluator.warn_if_costly(loader, total_steps)
-        if start.step == 0 and config.eval_before_first_step and eval_loaders:
-            saver.note_eval(0, evaluator.run(0))
-        for step in loader.steps(start):
-            metrics = stepper.train(step, detailed=reporter.logs(step))
-            reporter.train_step(step, metrics)
-            if evaluator.is_due(step):
-                saver.note_eval(step.number, evaluator.run(step.number))
-            if saver.after_step(step, metrics.scalars):
-                return
+        with reporter, member.watching():
+            if start.step == 0 and config.eval_before_first_step and eval_loaders:
+                saver.note_eval(0, evaluator.run(0))
+            for step in loader.steps(start):
+                metrics = stepper.train(step, detailed=reporter.logs(step))
+                reporter.train_step(step, metrics)
+                if evaluator.is_due(step):
+                    saver.note_eval(step.number, evaluator.run(step.number))
+                if saver.after_step(step, metrics.scalars):
+                    return
+        # An upload may take long without being a stall.
         saver.finish()
