@@ -2,23 +2,37 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
+
+Schedule = Literal["1f1b", "dualpipev"]
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The model is cut into chunks. Under 1F1B each stage holds one. Under DualPipeV each holds two, since the model
+    runs down the stages and back up: the first stage has the embedding and the head."""
+
     stage_layers: tuple[int, ...]
-    """Decoder layers on each stage. The first also has the embedding, and the last the head."""
+    """Decoder layers in each chunk, in the model's order. The first also has the embedding, and the last the head."""
     recomputed_layers: tuple[int, ...]
-    """How many of each stage's decoder layers, from its first, are recomputed in the backward pass."""
+    """How many of each chunk's decoder layers, from its first, are recomputed in the backward pass."""
     replicas: int
+    schedule: Schedule = "1f1b"
 
     @property
     def stages(self) -> int:
-        return len(self.stage_layers)
+        return len(self.stage_layers) // (2 if self.schedule == "dualpipev" else 1)
+
+    def chunks_of(self, stage: int) -> tuple[int, ...]:
+        return (stage, 2 * self.stages - 1 - stage) if self.schedule == "dualpipev" else (stage,)
+
+    @property
+    def head_stage(self) -> int:
+        return 0 if self.schedule == "dualpipev" else self.stages - 1
 
     @property
     def bounds(self) -> list[int]:
-        """Where each stage begins among all pipeline layers, and where the last one ends."""
+        """Where each chunk begins among all pipeline layers, and where the last one ends."""
         *ends, last_end = accumulate(self.stage_layers)
         return [0, *(end + 1 for end in ends), last_end + 2]
 

@@ -77,7 +77,7 @@ class Engine(ABC):
 
     @property
     def has_head(self) -> bool:
-        return self.stage == self.layout.stages - 1
+        return self.stage == self.layout.head_stage
 
     def join_replicas(self, values: Tensor) -> Tensor:
         """All replicas' values end to end. Only the ranks of one stage call this."""
