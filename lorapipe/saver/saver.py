@@ -143,7 +143,10 @@ class Saver:
         """Write `final/`, upload it if asked, and wait for `after_export`."""
         if not self._on_main(lambda: self._has_export(FINAL)):
             self._on_main(self._keep_earlier_final)
-            self._export(FINAL)
+            try:
+                self._export(FINAL)
+            except StorageError as error:
+                raise StorageError(f"{error}\nMend that, then add --resume_from_checkpoint to finish.") from error
         self._wait_while(self._commands.advance)
         self._on_main(self._prune_exports)
         if self._config.hub:
@@ -265,7 +268,8 @@ class Saver:
         target = self.folder / name
         # Only best_loss/ is written again and again, and must not change under a command that is reading it.
         self._wait_while(lambda: self._commands.advance() and self._commands.is_using(name))
-        self._on_main(lambda: storage.require_room(target, self._sizes.export))
+        reserve = 0 if name == FINAL else self._sizes.export
+        self._on_main(lambda: storage.require_room(target, self._sizes.export, reserve))
         self._on_main(lambda: self._commands.expect(name))
         record = ExportRecord(
             position=self.position,

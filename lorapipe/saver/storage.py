@@ -42,10 +42,13 @@ def estimate_sizes(config: Config, state: TrainingState, model: Exportable, rank
     return Sizes(sum(share.checkpoint for share in shares), sum(share.export for share in shares))
 
 
-def require_room(target: Path, size: int) -> None:
+def require_room(target: Path, size: int, kept_for_final: int = 0) -> None:
     """Refuse a write that would fill the disk, which would take the logs down too."""
-    if size > (free := shutil.disk_usage(target.parent).free):
-        raise StorageError(f"Cannot write {target}: it needs {decimal(size)}, and the disk has {decimal(free)} free.")
+    if size + kept_for_final > (free := shutil.disk_usage(target.parent).free):
+        kept = f", of which final/ will need {decimal(kept_for_final)}" if size <= free else ""
+        raise StorageError(
+            f"Cannot write {target}: it needs {decimal(size)}, and the disk has {decimal(free)} free{kept}."
+        )
 
 
 def warn_if_room_is_short(folder: Path, sizes: Sizes, keep_states: int | None) -> None:

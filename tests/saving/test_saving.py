@@ -247,6 +247,13 @@ def test_too_little_room_is_told_before_the_first_step(tmp_path, monkeypatch, ca
     assert "3 checkpoints and an export take about 72.0 kB" in caplog.text
 
 
+def test_no_other_export_takes_the_room_of_the_final_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=len(NAMES) * 600 * 4 * 1.5))
+    with pytest.raises(LorapipeError, match=r"final is whole.*epoch1, epoch2"):
+        run(tmp_path, save_checkpoint_on_epoch_end=False)
+    assert [path.name for path in tmp_path.glob("*/*") if path.is_dir()] == ["final"]
+
+
 def test_an_export_carries_its_dtype_stop_tokens_and_card(tmp_path):
     secret_command = ["true", "--token=secret"]
     outcome = run(tmp_path, save_dtype="bfloat16", lora_rank=4, evals={8: 0.25}, after_export=secret_command)
