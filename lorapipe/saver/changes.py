@@ -61,7 +61,10 @@ _KEYS = {
     """,
     Kind.OPTIMIZER: "optimizer.type optimizer.kahan_sum lora_weight_dtype",
     Kind.PLAN: "micro_batch_size_per_gpu batch_size_tokens group_by_length sample_packing share_prefixes",
-    Kind.DATA: "datasets dataset_combination_mode dataset_interleave_stopping_strategy chat_template tokenizer",
+    Kind.DATA: """
+        datasets dataset_combination_mode dataset_interleave_stopping_strategy
+        chat_template chat_template_date tokenizer
+    """,
     Kind.WEIGHTS: "model init_adapter",
     Kind.FIXED: """
         model_revision seed rl.method

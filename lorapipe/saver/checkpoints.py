@@ -41,6 +41,8 @@ class Progress(BaseModel):
     metrics: dict[str, float]
     exports_due: list[str]
     """The exports of this step, which are written after its checkpoint."""
+    is_stopgap: bool = False
+    """No key asked for it, so it lasts only until the next checkpoint is whole."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,14 @@ def list_checkpoints(run_folder: Path) -> list[Path]:
     """Oldest first, whole or not."""
     steps = {folder: checkpoint_step(folder) for folder in run_folder.glob("global_step*") if folder.is_dir()}
     return [folder for _, folder in sorted((step, folder) for folder, step in steps.items() if step is not None)]
+
+
+def obsolete_checkpoints(run_folder: Path, keep_states: int | None) -> list[Path]:
+    """Never the newest, nor a folder that we did not write."""
+    ours = [folder for folder in list_checkpoints(run_folder) if (folder / MANIFEST).exists()]
+    stopgaps = [folder for folder in ours[:-1] if read_json(folder / PROGRESS).get("is_stopgap")]
+    others = [folder for folder in ours if folder not in stopgaps]
+    return stopgaps + (others[:-keep_states] if keep_states else [])
 
 
 def write_checkpoint(run_folder: Path, state: TrainingState, progress: Progress, ranks: Ranks) -> Path:

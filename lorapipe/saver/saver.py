@@ -14,16 +14,16 @@ from lorapipe.batch import Position, Step
 from lorapipe.config import Config, ConfigSource
 from lorapipe.errors import LorapipeError
 from lorapipe.ranks import Ranks
-from lorapipe.saver import changes, hub, storage
+from lorapipe.saver import changes, hub, schedule, storage
 from lorapipe.saver.after_export import AfterExport, check_command
-from lorapipe.saver.checkpoints import Checkpoint, Progress, list_checkpoints, restore, write_checkpoint
+from lorapipe.saver.checkpoints import Checkpoint, Progress, obsolete_checkpoints, restore, write_checkpoint
 from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_export
 from lorapipe.saver.model_card import TRAIN_FIGURES, model_card
 from lorapipe.saver.opening import fill_branch, set_aside_superseded, tidy_for_resume
 from lorapipe.saver.resume import Resume
 from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start, sync_logs
-from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests, exports_due, is_checkpoint_due
-from lorapipe.saver.whole import MANIFEST, StorageError, discard, set_aside, writing_to
+from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests
+from lorapipe.saver.whole import StorageError, discard, set_aside, writing_to
 from lorapipe.state import Exportable, TrainingState
 
 logger = logging.getLogger(__name__)
@@ -89,6 +89,7 @@ class Saver:
         """Those of this start, oldest first."""
         self._missed_exports: list[str] = []
         self._has_missed_checkpoint = False
+        self._quits_once_saved = False
         self._cleanup = ExitStack()
 
     @property
@@ -123,17 +124,19 @@ class Saver:
         self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_FIGURES if name in scalars})
         by_rank = self._ranks.gather(self._own_requests())
         requests = replace(by_rank[0], signalled=any(own.signalled for own in by_rank))
+        self._quits_once_saved |= requests.signalled or SAVE_QUIT in requests.files
 
-        exports = exports_due(self._config, step, requests) + [BEST] * (self._best_step == step.number)
+        exports = schedule.exports_due(self._config, step, requests) + [BEST] * (self._best_step == step.number)
         # The checkpoint comes first, since a launcher may kill the ranks soon after a signal. It names the exports,
         # so that a resumed run writes any that the kill prevented.
-        is_saved = is_checkpoint_due(self._config, step, requests) and self._try_checkpoint(exports, requests)
+        is_due = schedule.is_checkpoint_due(self._config, step, requests)
+        is_saved = is_due and self._try_checkpoint(step, exports, requests)
         if requests.files:
             self._on_main(lambda: self._remove_request_files(requests))
         self._try_exports(exports)
 
         # After the last step, finishing is as quick as stopping.
-        if step.is_last or not (is_saved and (requests.signalled or SAVE_QUIT in requests.files)):
+        if step.is_last or not (is_saved and self._quits_once_saved):
             return False
         self._wait_while(self._commands.advance)
         logger.info(f"Stopped after step {step.number}. Add --resume_from_checkpoint to go on.")
@@ -230,13 +233,16 @@ class Saver:
             (self.folder / name).unlink(missing_ok=True)
 
     def _wind_timer(self) -> None:
-        minutes = self._config.checkpoint_every_n_minutes
-        self._checkpoint_deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
+        self._checkpoint_deadline = time.monotonic() + schedule.seconds_between_checkpoints(self._config)
 
-    def _try_checkpoint(self, exports: list[str], requests: Requests) -> bool:
+    def _try_checkpoint(self, step: Step, exports: list[str], requests: Requests) -> bool:
         self._heartbeat()
         self._progress.engine = self._state.state_dict()
         self._progress.exports_due = exports
+        # The timer also brings back a checkpoint that the disk failed, and that one may have been asked for.
+        self._progress.is_stopgap = not self._has_missed_checkpoint and schedule.is_stopgap(
+            self._config, step, requests
+        )
         try:
             target = self.folder / f"global_step{self.position.step}"
             self._on_main(lambda: storage.require_room(target, self._sizes.checkpoint))
@@ -303,10 +309,8 @@ class Saver:
         hub.upload(self.folder / FINAL, record, self._config.hub)
 
     def _prune_checkpoints(self) -> None:
-        if keep := self._config.keep_states:
-            ours = [path for path in list_checkpoints(self.folder) if (path / MANIFEST).exists()]
-            for path in ours[:-keep]:
-                self._prune(path)
+        for folder in obsolete_checkpoints(self.folder, self._config.keep_states):
+            self._prune(folder)
 
     def _prune_exports(self) -> None:
         if keep := self._config.keep_states:

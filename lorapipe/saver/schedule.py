@@ -1,11 +1,13 @@
 """What is to be saved after a step."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from lorapipe.batch import Step
 from lorapipe.config import Config
 
 SAVE, SAVE_QUIT = REQUEST_FILES = ("save", "save_quit")
+STOPGAP_MINUTES = 60
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,22 @@ def is_checkpoint_due(config: Config, step: Step, requests: Requests) -> bool:
         or (config.save_checkpoint_on_epoch_end and (step.ends_epoch or step.is_last))
         or (config.checkpoint_on_save and bool(exports_due(config, step, requests)))
     )
+
+
+def is_stopgap(config: Config, step: Step, requests: Requests) -> bool:
+    """Whether a checkpoint that is due has no other cause than the stopgap's timer."""
+    return _needs_stopgaps(config) and not is_checkpoint_due(config, step, replace(requests, timer=False))
+
+
+def seconds_between_checkpoints(config: Config) -> float:
+    minutes = STOPGAP_MINUTES if _needs_stopgaps(config) else config.checkpoint_every_n_minutes
+    return math.inf if minutes is None else 60 * minutes
+
+
+def _needs_stopgaps(config: Config) -> bool:
+    """An epoch may last for days, and a config that names no interval should not put those at stake."""
+    has_interval = config.checkpoint_steps is not None or config.checkpoint_every_n_minutes is not None
+    return config.save_checkpoint_on_epoch_end and not has_interval
 
 
 def _is_multiple(number: int, interval: int | None) -> bool:

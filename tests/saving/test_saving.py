@@ -35,16 +35,29 @@ def test_what_is_saved_when(tmp_path, keys, entries):
     assert run(tmp_path, **keys).entries == sorted([*entries.split(), "final"])
 
 
-def test_the_minutes_count_from_the_last_checkpoint(tmp_path, monkeypatch):
+@pytest.fixture
+def steps_last(monkeypatch):
+    """`before_save=steps_last(minutes)` makes the saver's clock show that much for each step."""
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=time.sleep)
     monkeypatch.setattr(saver_module, "time", clock)
-    outcome = run(
-        tmp_path,
-        checkpoint_every_n_minutes=2.5,
-        save_every_n_epochs=0,
-        before_save=lambda saver, model, step: setattr(clock, "now", 60 * step),
-    )
+    return lambda minutes: lambda saver, model, step: setattr(clock, "now", 60 * minutes * step)
+
+
+def test_the_minutes_count_from_the_last_checkpoint(tmp_path, steps_last):
+    outcome = run(tmp_path, checkpoint_every_n_minutes=2.5, save_every_n_epochs=0, before_save=steps_last(1))
     assert outcome.entries == ["final", "global_step3", "global_step4", "global_step7", "global_step8"]
+
+
+def test_without_an_interval_an_hourly_checkpoint_lasts_until_the_next(tmp_path, steps_last):
+    keys = {"save_every_n_epochs": 0, "before_save": steps_last(61)}
+    assert run(tmp_path, killed_after=3, **keys).entries == ["global_step3"]
+    assert resume(tmp_path, killed_after=7, **keys).entries == ["global_step4", "global_step7"]
+    assert resume(tmp_path, **keys).entries == ["final", "global_step4", "global_step8"]
+
+
+@pytest.mark.parametrize("keys", [{"checkpoint_steps": 5}, {"save_checkpoint_on_epoch_end": False}], ids=str)
+def test_a_config_that_says_when_to_save_gets_no_hourly_checkpoint(tmp_path, steps_last, keys):
+    assert run(tmp_path, killed_after=3, before_save=steps_last(61), **keys).entries == []
 
 
 def test_keep_states_prunes_checkpoints_across_starts_and_exports_within_one(tmp_path):
@@ -223,13 +236,14 @@ class TestFullDisk:
         with full_disk(how, monkeypatch) as switch, pytest.raises(LorapipeError, match=r"final is whole.*step3"):
             run(tmp_path, save_steps=3, before_save=lambda saver, model, step: switch(step == 3))
 
-    def test_save_quit_does_not_quit_unsaved(self, tmp_path, monkeypatch, how):
+    def test_save_quit_waits_for_a_checkpoint_that_succeeds(self, tmp_path, monkeypatch, how):
         def meddle(saver, model, step):
             switch(step == 3)
             create("save_quit", 3)(saver, model, step)
 
         with full_disk(how, monkeypatch) as switch:
-            assert run(tmp_path, before_save=meddle, killed_after=5).steps[-1] == 5
+            outcome = run(tmp_path, before_save=meddle)
+        assert (outcome.steps[-1], outcome.entries) == (4, ["epoch1", "global_step4"])
 
     def test_a_signal_that_cannot_be_answered_with_a_checkpoint_is_a_failure(self, tmp_path, monkeypatch, how):
         with full_disk(how, monkeypatch) as switch, pytest.raises(LorapipeError, match="stops unsaved"):
