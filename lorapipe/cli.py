@@ -12,7 +12,7 @@ from typing import NoReturn
 from lorapipe import __version__
 from lorapipe.errors import LorapipeError, UserError, did_you_mean
 
-COMMANDS = ("init", "data", "train")
+COMMANDS = ("init", "data", "train", "merge")
 """Modules of `lorapipe.commands`, in the order of `--help`."""
 
 

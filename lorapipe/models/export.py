@@ -1,6 +1,7 @@
 """The trained model under the names, and with the config files, that stock PEFT and Transformers read."""
 
 import copy
+import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from lorapipe.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
+TRAINED_BASE = "trained_base.json"
+"""How the frozen weights were held under an adapter, as config keys, for `lorapipe merge --dequantized`."""
 COMPANION_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
@@ -49,6 +52,9 @@ class ModelExport:
             for_inference = copy.deepcopy(lora_config)
             for_inference.inference_mode = True
             for_inference.save_pretrained(str(folder))
+            keys = config.model_dump(mode="json", include={"load_in_4bit", "quantization"})
+            keys["model_weight_dtype"] = str(self._model.dtype).removeprefix("torch.")
+            (folder / TRAINED_BASE).write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
         changes = config.rope_scaling, config.rope_theta, config.max_position_embeddings, config.sliding_window
         if lora_config is None or any(changes) or self._model.has_new_rows:
             self._model_config.save_pretrained(folder)

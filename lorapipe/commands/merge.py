@@ -1,0 +1,67 @@
+"""Merge a LoRA adapter into its base model, and write a standalone Transformers model.
+
+It works one tensor at a time, so it needs no GPU and little memory.
+"""
+
+import argparse
+from pathlib import Path
+
+from pydantic import ByteSize, TypeAdapter
+
+from lorapipe.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("adapter", type=Path, metavar="ADAPTER_DIR", help="an export of a run, or any PEFT LoRA folder")
+    parser.add_argument("out", type=Path, metavar="OUT_DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--base", metavar="MODEL", help="the base model's folder or Hub id (default: the one that the adapter names)"
+    )
+    parser.add_argument(
+        "--dequantized", action="store_true", help="merge into the base as quantization left it for training"
+    )
+    parser.add_argument(
+        "--dtype", choices=("bfloat16", "float16", "float32"), help="of the merged weights (default: the base model's)"
+    )
+    parser.add_argument(
+        "--max_shard_size",
+        type=byte_size,
+        default="2GB",
+        metavar="SIZE",
+        help="of each file of weights, and so about the memory that merging takes (default: %(default)s)",
+    )
+
+
+def byte_size(text: str) -> int:
+    size = TypeAdapter(ByteSize).validate_python(text)
+    if text.strip()[-1].isdigit() or size <= 0:
+        raise argparse.ArgumentTypeError(f"'{text}' must be above zero and have a unit, as in 500MB or 2GB")
+    return size
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.adapter / "adapter_config.json").is_file():
+        raise UserError(f"{args.adapter} is not a folder with an adapter_config.json.{_hint(args.adapter)}")
+
+    import torch
+
+    from lorapipe.merge import merge_adapter
+
+    merge_adapter(
+        args.adapter,
+        args.out,
+        base_location=args.base,
+        dequantized=args.dequantized,
+        dtype=getattr(torch, args.dtype) if args.dtype else None,
+        max_shard_bytes=args.max_shard_size,
+    )
+    return 0
+
+
+def _hint(folder: Path) -> str:
+    if (folder / "config.json").is_file():
+        return " It holds a whole model, which needs no merging."
+    if (folder / "progress.json").is_file():
+        return " It is a checkpoint, which serves only to resume from: name one of the run's exports."
+    configs = [*folder.glob("[!.]*/adapter_config.json"), *folder.glob("*/final/adapter_config.json")]
+    return f" These are: {', '.join(sorted(str(path.parent) for path in configs))}." if configs else ""

@@ -1,0 +1,95 @@
+"""The base model's weights: as they are on disk, or as quantization made them for training."""
+
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from lorapipe.config.model_keys import ModelKeys
+from lorapipe.errors import UserError
+from lorapipe.models.experts import PROJECTIONS, is_experts
+from lorapipe.models.export import TRAINED_BASE
+from lorapipe.models.quantization import Quantizer
+from lorapipe.models.skeleton import Skeleton
+from lorapipe.models.weights import PretrainedWeights
+from lorapipe.pretrained import read_model_config
+from lorapipe.saver.whole import read_json
+
+
+class Base:
+    def __init__(self, location: str, revision: str | None) -> None:
+        self.location, self.revision = location, revision
+        try:
+            self.config = read_model_config(location, revision)
+        except UserError as error:
+            raise UserError(f"Cannot open the base model. If it has moved, name it with --base.\n{error}") from error
+        method = (vars(self.config).pop("quantization_config", None) or {}).get("quant_method", "bitsandbytes")
+        if method not in ("bitsandbytes", "mxfp4"):
+            raise UserError(
+                f"{location} was quantized with {method}, which lorapipe cannot read. "
+                "Name the original weights with --base."
+            )
+        self.dtype: torch.dtype = self.config.dtype or torch.float32
+        try:
+            self.skeleton = Skeleton(self.config, self.dtype)
+        except ValueError as error:
+            raise UserError(f"{location} is not a causal language model that Transformers knows.") from error
+        self._source = PretrainedWeights(self.skeleton.model, location, revision)
+        self._source.check(self.skeleton.model.state_dict())
+        self.is_quantized = self._source.is_quantized
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._source.read(name)
+        # bitsandbytes expands eight bits to float32, whatever the model's dtype.
+        return tensor.to(self.dtype) if self.is_quantized and tensor.ndim > 1 else tensor
+
+    def under_adapter(self, name: str, weight: Tensor) -> Tensor:
+        """What the adapter is added to, given the weight as it was read."""
+        return weight
+
+
+class DequantizedBase(Base):
+    """Each matrix that training quantized goes through the same quantization, and back."""
+
+    def __init__(self, location: str, revision: str | None, adapter_folder: Path) -> None:
+        super().__init__(location, revision)
+        keys = trained_base_keys(adapter_folder)
+        if keys is None:
+            raise UserError(
+                f"--dequantized: {adapter_folder} has no {TRAINED_BASE} that says how its base was quantized. Save the "
+                "quantized model with Transformers, name that with --base, and drop the flag."
+            )
+        if not keys.is_quantized:
+            raise UserError(f"--dequantized: {adapter_folder} was trained without quantization. Drop the flag.")
+        self._trained_dtype = getattr(torch, keys.model_weight_dtype or "float32")
+        # On the kind of device that training would choose, since HQQ's search ends elsewhere on a CPU than on a GPU.
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._quantizer = Quantizer(keys, device, self._trained_dtype)
+
+    def under_adapter(self, name: str, weight: Tensor) -> Tensor:
+        module_name, _, leaf = name.rpartition(".")
+        module = self.skeleton.model.get_submodule(module_name)
+        if not self.skeleton.is_text(name) or not weight.is_floating_point():
+            return weight
+        # Training quantizes the experts even of a model that was saved quantized, and nothing else of it.
+        if is_experts(module) and leaf in PROJECTIONS:
+            matrices = weight.mT if module.is_transposed else weight
+            seen = torch.stack([self._round_trip(name, matrix) for matrix in matrices])
+            return seen.mT if module.is_transposed else seen
+        is_matrix = type(module) is nn.Linear and leaf == "weight" and not self.skeleton.is_router(module_name)
+        if is_matrix and self.skeleton.layer_of(name) is not None and not self.is_quantized:
+            return self._round_trip(module_name, weight)
+        return weight.to(self._trained_dtype)
+
+    def _round_trip(self, name: str, matrix: Tensor) -> Tensor:
+        return self._quantizer.quantize(name, matrix).dequantize().cpu()
+
+
+def trained_base_keys(adapter_folder: Path) -> ModelKeys | None:
+    """None for an adapter from another trainer."""
+    record = read_json(adapter_folder / TRAINED_BASE)
+    try:
+        return ModelKeys.model_validate(record | {"model": "base"}) if record else None
+    except ValidationError:
+        return None

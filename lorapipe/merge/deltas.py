@@ -1,0 +1,81 @@
+"""What an adapter adds to one weight."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from torch import Tensor
+
+from lorapipe.models.experts import ExpertAdapters
+from lorapipe.models.linear import ADAPTER, LowRank, low_rank_of
+
+ELEMENTS_AT_ONCE = 2**22
+"""PEFT's own merge would hold several float32 copies of a whole embedding, or of all of a layer's experts."""
+
+
+@dataclass
+class Rounding:
+    """Sums of squares over all merged weights: of what the adapter changed, and of what rounding then did."""
+
+    change: float = 0.0
+    error: float = 0.0
+
+    def add(self, before: Tensor, exact: Tensor, rounded: Tensor) -> None:
+        self.change += torch.dist(exact, before).item() ** 2
+        self.error += torch.dist(exact, rounded.float()).item() ** 2
+
+    @property
+    def share(self) -> float:
+        return (self.error / self.change) ** 0.5 if self.change else 0.0
+
+
+@dataclass(frozen=True)
+class Delta:
+    adapter: LowRank
+    """With a leading axis of experts, which has length one for a plain matrix."""
+    is_transposed: bool
+    """The weight is stored as [inputs, outputs]."""
+    magnitude: Tensor | None
+    """DoRA's norm for each output."""
+
+    @classmethod
+    def of(cls, layer: LoraLayer) -> "Delta":
+        if isinstance(layer, ParamWrapper):
+            is_transposed = layer.get_param().ndim == 3 and getattr(layer.get_base_layer(), "is_transposed", False)
+            return cls(ExpertAdapters(layer).stacked(), is_transposed, None)
+        is_embedding = ADAPTER in layer.lora_embedding_A
+        if is_embedding:
+            down, up = layer.lora_embedding_A[ADAPTER], layer.lora_embedding_B[ADAPTER]
+        else:
+            down, up, *_ = low_rank_of(layer)
+        return cls(
+            # Flattened, a convolution is a matrix too.
+            LowRank(down.flatten(1)[None], up.flatten(1)[None], layer.scaling[ADAPTER]),
+            is_embedding or getattr(layer, "fan_in_fan_out", False),
+            layer.lora_magnitude_vector[ADAPTER].weight.flatten() if layer.use_dora[ADAPTER] else None,
+        )
+
+    def added_to(self, weight: Tensor, dtype: torch.dtype, rounding: Rounding) -> Tensor:
+        """Summed in float32, and rounded once."""
+        merged = torch.empty(weight.shape, dtype=dtype)
+        downs, ups, scale, _ = self.adapter
+        for source, target, down, up in zip(self._matrices(weight), self._matrices(merged), downs, ups, strict=True):
+            for rows in _row_blocks(source):
+                before = source[rows].float()
+                block = torch.addmm(before, up[rows].float(), down.float(), alpha=scale)
+                if self.magnitude is not None:
+                    block *= (self.magnitude[rows].float() / block.norm(dim=1))[:, None]
+                target[rows] = block
+                rounding.add(before, block, target[rows])
+        return merged
+
+    def _matrices(self, weight: Tensor) -> Tensor:
+        """The weight as [experts, outputs, inputs]; a view, if it is contiguous."""
+        experts, outputs = self.adapter.up.shape[:2]
+        return weight.reshape(experts, -1, outputs).mT if self.is_transposed else weight.reshape(experts, outputs, -1)
+
+
+def _row_blocks(matrix: Tensor) -> Iterator[slice]:
+    count = max(1, ELEMENTS_AT_ONCE // matrix.shape[1])
+    return (slice(start, start + count) for start in range(0, len(matrix), count))

@@ -1,0 +1,147 @@
+"""From an adapter's folder to a standalone model's."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+from rich.progress import track
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from lorapipe.console import console
+from lorapipe.errors import UserError
+from lorapipe.merge import companions
+from lorapipe.merge.adapter import Adapter
+from lorapipe.merge.base import Base, DequantizedBase, trained_base_keys
+from lorapipe.merge.deltas import Rounding
+from lorapipe.models.adapters import read_lora_config
+from lorapipe.ranks import Ranks
+from lorapipe.saver.shards import MAX_SHARD_BYTES, write_model
+from lorapipe.saver.storage import require_room
+from lorapipe.saver.whole import whole_folder, writing_to
+
+logger = logging.getLogger(__name__)
+
+NOTABLE_ROUNDING = 0.1
+
+
+def merge_adapter(
+    adapter_folder: Path,
+    target: Path,
+    *,
+    base_location: str | None = None,
+    dequantized: bool = False,
+    dtype: torch.dtype | None = None,
+    max_shard_bytes: int = MAX_SHARD_BYTES,
+) -> None:
+    """Without `dtype`, each weight keeps the dtype that it has in the base model."""
+    target = target.resolve()
+    _require_free(target)
+    lora_config = read_lora_config(adapter_folder)
+    if lora_config.task_type not in (None, "CAUSAL_LM"):
+        raise UserError(f"{adapter_folder} is an adapter for {lora_config.task_type}, not for a causal language model.")
+    location = base_location or lora_config.base_model_name_or_path
+    if not location:
+        raise UserError(f"{adapter_folder} does not say which model it was trained on. Name that with --base.")
+    revision = lora_config.revision if location == lora_config.base_model_name_or_path else None
+    base = DequantizedBase(location, revision, adapter_folder) if dequantized else Base(location, revision)
+    config = companions.trained_config(adapter_folder, base)
+    weights = MergedWeights(base, Adapter(adapter_folder, lora_config, base.skeleton), dtype)
+    config.get_text_config().vocab_size = weights.adapter.vocab_size
+    files = companions.find_companions(adapter_folder, base)
+
+    logger.info("Merging %s into %s%s.", adapter_folder, location, ", dequantized" * dequantized)
+    if (keys := trained_base_keys(adapter_folder)) and keys.is_quantized and not (dequantized or base.is_quantized):
+        logger.info("It was trained on a quantized base. For the very model that training saw, add --dequantized.")
+    with writing_to(target), _sole_writer(target), whole_folder(target, Ranks()) as folder:
+        require_room(target, base.skeleton.model.num_parameters() * (dtype or base.dtype).itemsize)
+        write_model(folder, weights, Ranks(), max_shard_bytes=max_shard_bytes)
+        companions.write_config(folder, config, dtype or base.dtype, untie=weights.came_untied)
+        companions.copy_companions(folder, files)
+        card = companions.model_card(adapter_folder, base, target.name, dequantized=dequantized)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        _require_free(target)
+    if weights.came_untied:
+        logger.info("The adapter made the embedding and the head differ, so the merged model has them untied.")
+    if weights.rounding.share > NOTABLE_ROUNDING:
+        logger.warning(
+            "The adapter's change is small for the weights' dtype: the rounding error is %.0f%% of it. "
+            "--dtype float32 keeps all of the change, and float16 more of it than bfloat16.",
+            100 * weights.rounding.share,
+        )
+    logger.info("Wrote %s", target)
+
+
+class MergedWeights:
+    """The merged tensors under their names on disk, each made when it is asked for."""
+
+    def __init__(self, base: Base, adapter: Adapter, dtype: torch.dtype | None) -> None:
+        self.base, self.adapter, self._dtype = base, adapter, dtype
+        self.came_untied, self.rounding = False, Rounding()
+        """Known once all tensors have been drawn."""
+        aliases: dict[Tensor, list[str]] = defaultdict(list)
+        for name, tensor in base.skeleton.model.state_dict(keep_vars=True).items():
+            aliases[tensor].append(name)
+        self._aliases = list(aliases.values())
+        self._check_vocabulary()
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        for names in track(self._aliases, "Merging", console=console, transient=True, disable=not console.is_terminal):
+            yield from revert_weight_conversion(self.base.skeleton.model, self._merge_tied(*names)).items()
+
+    def _merge_tied(self, name: str, *tied_names: str) -> dict[str, Tensor]:
+        merged = {name: self._merge(name)}
+        if any(map(self.adapter.changes, (name, *tied_names))):
+            others = {other: self._merge(other) for other in tied_names}
+            if not all(torch.equal(merged[name], tensor) for tensor in others.values()):
+                self.came_untied = True
+                merged |= others
+        return merged
+
+    def _merge(self, name: str) -> Tensor:
+        weight = self.base.read(name)
+        dtype = self._dtype if self._dtype and weight.is_floating_point() else weight.dtype
+        whole = self.adapter.replacements.get(name)
+        weight = self.base.under_adapter(name, weight) if whole is None else whole
+        delta = self.adapter.deltas.get(name)
+        return delta.added_to(weight, dtype, self.rounding) if delta else weight.to(dtype)
+
+    def _check_vocabulary(self) -> None:
+        skeleton, size = self.base.skeleton, self.adapter.vocab_size
+        if size == skeleton.decoder.config.vocab_size:
+            return
+        for name in (skeleton.embedding_name, skeleton.head_name):
+            if f"{name}.weight" not in self.adapter.replacements:
+                raise UserError(
+                    f"The adapter changes the vocabulary to {size} tokens, but lacks their rows of {name}. Save it "
+                    "with modules_to_save = ['embed_tokens', 'lm_head'], or name the resized model with --base."
+                )
+
+
+def _require_free(target: Path) -> None:
+    with writing_to(target):
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{target} exists and is not an empty folder. Name another, or remove it.")
+    if os.path.ismount(target) or target == Path.cwd():
+        raise UserError(f"The finished model is renamed into place, which {target} forbids. Name a folder inside it.")
+
+
+@contextmanager
+def _sole_writer(target: Path) -> Iterator[None]:
+    """A second merge would take the first one's hidden folder for what a killed merge has left."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path = target.with_name(f".{target.name}.lock")
+    try:
+        held = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another merge is writing {target}.") from None
+    with held:
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
