@@ -45,6 +45,8 @@ class TokenBatch:
     predictors: Tensor
     """For each trained token, sequence by sequence, the flat index of the token before it."""
     targets: Tensor
+    distinct_predictors: Tensor
+    """The same tokens, each once; or the first token if there are none, so that no layer runs on nothing."""
     trained_counts: list[int]
     """Trained tokens in each of `source.sequences`."""
     window: int | None = None
@@ -94,6 +96,7 @@ def collate(
     # A sequence that is wholly another's prefix has no span of its own.
     with_span = [index for index, (path, shared) in enumerate(placements) if shared < len(path)]
     with_span.sort(key=lambda index: placements[index].path[-1])
+    distinct_predictors = np.unique(np.concatenate(predictors))
     shape = (1 if packed else len(sequences), -1)
     return TokenBatch(
         source=micro_batch,
@@ -104,6 +107,7 @@ def collate(
         multiplicity=_send(multiplicity, device),
         predictors=_send(np.concatenate(predictors), device),
         targets=_send(np.concatenate(targets), device),
+        distinct_predictors=_send(distinct_predictors if len(distinct_predictors) else np.zeros(1, np.int64), device),
         trained_counts=[len(trained) for trained in targets] if micro_batch.rows else [],
         window=window,
         wants_statistics=wants_statistics,

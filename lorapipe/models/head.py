@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-LOGITS_PER_CHUNK = 2**25
+LOGITS_PER_CHUNK = 2**24
 MIN_CHUNK_TOKENS = 256
 """With fewer, a GPU spends its time reading the head's matrix, not multiplying by it."""
 
@@ -41,17 +41,28 @@ class ChunkedHead:
             return checkpoint(self._chunk, hidden, targets, wants_statistics, use_reentrant=False)
         # Behind a frozen head a token's log-probability depends on its own hidden state alone. So its slope can be
         # taken now, while the logits are at hand, and serves any objective without a second pass through the head.
-        leaf = hidden.detach().requires_grad_()
-        log_probs, statistics = self._chunk(leaf, targets, wants_statistics)
-        (slopes,) = torch.autograd.grad(log_probs.sum(), leaf)
-        return _KnownSlope.apply(hidden, log_probs.detach(), slopes), statistics
+        start = hidden.detach().requires_grad_().view_as(hidden)  # torch's module trackers cannot stop at a leaf.
+        logits = self.logits_of(start)
+        with torch.no_grad():
+            distribution, statistics = self._distribution(logits, targets, hidden, wants_statistics)
+            log_probs = distribution.gather(1, targets[:, None])
+            # The cross-entropy's slope in the logits is the probabilities, less one at the target.
+            surplus = distribution.exp_().scatter_(1, targets[:, None], log_probs.expm1())
+        (slopes,) = torch.autograd.grad(logits, start, surplus.to(logits.dtype))
+        return _KnownSlope.apply(hidden, log_probs[:, 0], slopes.mul_(-self.sharpness)), statistics
 
     def _chunk(self, hidden: Tensor, targets: Tensor, wants_statistics: bool) -> tuple[Tensor, Tensor | None]:
-        distribution = self.logits_of(hidden).log_softmax(dim=-1, dtype=torch.float32)
+        distribution, statistics = self._distribution(self.logits_of(hidden), targets, hidden, wants_statistics)
+        return distribution.gather(1, targets[:, None])[:, 0], statistics
+
+    def _distribution(
+        self, logits: Tensor, targets: Tensor, hidden: Tensor, wants_statistics: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        distribution = logits.log_softmax(dim=-1, dtype=torch.float32)
         statistics = _statistics(distribution, targets, hidden) if wants_statistics else None
         if self.sharpness != 1:
             distribution = (distribution * self.sharpness).log_softmax(dim=-1)
-        return distribution.gather(1, targets[:, None])[:, 0], statistics
+        return distribution, statistics
 
 
 class _KnownSlope(torch.autograd.Function):

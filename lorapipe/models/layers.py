@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lorapipe.collation import TokenBatch
-from lorapipe.models import routing
+from lorapipe.models import lean, routing
 from lorapipe.models.head import ChunkedHead
 from lorapipe.stages import Activations
 
@@ -43,12 +43,18 @@ class EmbeddingPipe(nn.Module):
 
 
 class DecoderLayerPipe(nn.Module):
-    recomputable = True
-
     def __init__(self, model: "CausalLMPipe", index: int) -> None:
         super().__init__()
         name = model.skeleton.layer_name(index)
         self.layer, self._host_weights = model.loader.load(name)
+        lean.fuse_norms(self.layer)
+        if model.recomputes_gates and lean.is_gated_mlp(self.layer.mlp):
+            self.layer.mlp = lean.GatedMlp(self.layer.mlp, model.fused_swiglu, bool(model.config.lora_dropout))
+        if index == model.skeleton.layer_count - 1:
+            # Only the head reads this layer's output. A router still sees every token, for its balance.
+            mlp = getattr(self.layer.mlp, "experts", self.layer.mlp)
+            mlp.register_forward_pre_hook(self._keep_predictors)
+            mlp.register_forward_hook(self._restore_places)
         self._prefetcher, self._rope, self._attention = model.loader.prefetcher, model.rope, model.attention
         layer_types = getattr(model.text_config, "layer_types", None)
         self._layer_type = layer_types[index] if layer_types else None
@@ -61,6 +67,7 @@ class DecoderLayerPipe(nn.Module):
         hidden, *sums = activations
         self._prefetcher.prefetch(self._host_weights)
         self._routed.clear()
+        self._predictors = batch.distinct_predictors
         hidden = self.layer(
             hidden,
             position_ids=batch.position_ids,
@@ -73,6 +80,14 @@ class DecoderLayerPipe(nn.Module):
         while self._routed:
             sums[0] = sums[0] + routing.router_sums(*self._routed.pop(), batch.multiplicity)
         return hidden, *sums
+
+    def _keep_predictors(self, _mlp: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        self._whole_shape = inputs[0].shape
+        return tuple(tensor.flatten(0, -2).index_select(0, self._predictors) for tensor in inputs)
+
+    def _restore_places(self, _mlp: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        places = output.new_zeros(self._whole_shape).flatten(0, -2)
+        return places.index_put((self._predictors,), output).view(self._whole_shape)
 
     def _note_routing(self, _router: nn.Module, _inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
         logits, _, chosen = outputs

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from lorapipe.collation import TokenBatch
 from lorapipe.config import Config
 from lorapipe.errors import UserError
-from lorapipe.models import attention, routing
+from lorapipe.models import attention, lean, routing
 from lorapipe.models.layers import DecoderLayerPipe, EmbeddingPipe, HeadPipe
 from lorapipe.models.loading import Loader
 from lorapipe.models.rope import Rope, apply_context_keys
@@ -62,6 +62,7 @@ class CausalLMPipe:
         self.loader = Loader(config, self.skeleton, self.trainable, self.source, device, self.dtype)
         self.rope = Rope(type(self.skeleton.decoder.rotary_emb), self.text_config, config, self.dtype)
         self.attention = attention.choose_attention(config.attn_implementation, device, self.dtype, self.head_size)
+        self.fused_swiglu = lean.choose_swiglu(device, self.dtype)
         self.text_config._attn_implementation = attention.IMPLEMENTATION
         if config.rl:
             self._switch_dropout_off()
@@ -108,6 +109,11 @@ class CausalLMPipe:
     @property
     def embeds_on_host(self) -> bool:
         return self.first_trainable_layer > 0 and self.config.zero_stage < 3 and self.device.type != "meta"
+
+    @property
+    def recomputes_gates(self) -> bool:
+        """DoRA would have to repeat the MLP's last product for that, and ZeRO-3 to gather its weight again."""
+        return not getattr(self.trainable.lora_config, "use_dora", False) and self.config.zero_stage < 3
 
     @property
     def logit_sharpness(self) -> float:

@@ -1,0 +1,153 @@
+"""Each quantizer's gradients are those of stock Transformers and PEFT on its own dequantized weights."""
+
+import bitsandbytes as bnb
+import pytest
+import torch
+from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
+from transformers import BitsAndBytesConfig
+
+from lorapipe.errors import UserError
+from lorapipe.models.experts import ExpertProjection
+from lorapipe.models.frozen import FourBitWeight
+from lorapipe.models.linear import FrozenLinear
+from tests.support.families import save_family
+from tests.support.in_process import DEVICES, WholeModel
+from tests.support.oracle import assert_same, gradients_of, load_model, make_rows, save_adapter, token_losses
+
+ROWS = make_rows((24, 9, 40))
+
+
+def four_bits(**settings):
+    def round_trip(name, matrix, device):
+        packed, state = bnb.functional.quantize_4bit(matrix.to(device), **{"quant_type": "nf4", **settings})
+        return bnb.functional.dequantize_4bit(packed, state)
+
+    return round_trip
+
+
+def hqq(by_name=lambda name: {}, **settings):
+    def round_trip(name, matrix, device):
+        config = BaseQuantizeConfig(**{"nbits": 4, "group_size": 64, "axis": 0, **settings, **by_name(name)})
+        return HQQLinear.from_weights(matrix, None, config, torch.float32, device).dequantize()
+
+    return round_trip
+
+
+def skipping(substring, round_trip):
+    return lambda name, matrix, device: matrix if substring in name else round_trip(name, matrix, device)
+
+
+QUANTIZERS = {
+    "nf4": ({"bnb": {}}, four_bits()),
+    "fp4, doubly": (
+        {"bnb": {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": True, "bnb_4bit_quant_storage": "float32"}},
+        four_bits(quant_type="fp4", compress_statistics=True),
+    ),
+    "nf4, skipping": ({"bnb": {"llm_int8_skip_modules": ["o_proj"]}}, skipping("o_proj", four_bits())),
+    "hqq": ({"hqq": {}}, hqq()),
+    "hqq 3-bit": ({"hqq": {"nbits": 3, "axis": 1, "group_size": 32}}, hqq(nbits=3, axis=1, group_size=32)),
+    "hqq by module": (
+        {"hqq": {"view_as_float": True, "skip_modules": ["k_proj"], "dynamic_config": {"mlp": {"nbits": 2}}}},
+        skipping("k_proj", hqq(lambda name: {"nbits": 2} if "mlp" in name else {})),
+    ),
+}
+
+
+def expected_gradients(model, adapter, round_trip, device="cpu"):
+    reference = load_model(model, adapter)
+    with torch.no_grad():
+        for name, weight in reference.named_parameters():
+            is_router = ".gate." in name or ".router." in name
+            if ".layers." in name and weight.ndim > 1 and not (weight.requires_grad or is_router or "bias" in name):
+                # GPT-OSS keeps its experts as [inputs, outputs].
+                stack = weight.mT if weight.ndim == 3 and reference.config.model_type == "gpt_oss" else weight
+                for matrix in stack if weight.ndim == 3 else [weight]:
+                    matrix.copy_(round_trip(name, matrix.contiguous().clone(), device))
+    return gradients_of(reference, token_losses(reference, ROWS).mean())
+
+
+def stored_weights(whole):
+    for module in whole.layers.modules():
+        if isinstance(module, FrozenLinear):
+            yield module.stored
+        elif isinstance(module, ExpertProjection):
+            yield from module.weights
+
+
+def bytes_of(weight):
+    sizes = []
+    weight.moved(lambda tensor: sizes.append(tensor.nbytes) or tensor)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_gradients_are_those_of_the_dequantized_weights(name, device, llama, adapter):
+    table, round_trip = QUANTIZERS[name]
+    whole = WholeModel(llama, device, init_adapter=adapter, quantization=table, activation_checkpointing=True)
+    assert_same(whole.gradients(ROWS), expected_gradients(llama, adapter, round_trip, device))
+
+
+@pytest.mark.parametrize("name", ["nf4", "hqq"])
+def test_dora_on_quantized_weights(name, llama, tmp_path):
+    table, round_trip = QUANTIZERS[name]
+    adapter = save_adapter(llama, tmp_path, use_dora=True)
+    whole = WholeModel(llama, init_adapter=adapter, quantization=table)
+    assert_same(whole.gradients(ROWS), expected_gradients(llama, adapter, round_trip))
+
+
+def test_int8_matches_bitsandbytes_own_layers(llama, adapter):
+    """It also quantizes its inputs, by the outliers of the whole micro-batch; so this is one row."""
+    reference = load_model(llama, adapter, quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu")
+    reference.train()  # On a CPU, bitsandbytes takes another path in eval.
+    whole = WholeModel(llama, init_adapter=adapter, quantization={"bnb": {"load_in_8bit": True}})
+    assert_same(whole.gradients(ROWS[1:2]), gradients_of(reference, token_losses(reference, ROWS[1:2]).mean()))
+
+
+@pytest.mark.parametrize("settings", [{"bnb_4bit_use_double_quant": True}, {"load_in_8bit": True}], ids=str)
+def test_a_checkpoint_that_was_saved_quantized(settings, llama, adapter, tmp_path):
+    four = {} if "load_in_8bit" in settings else {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    saved = load_model(llama, quantization_config=BitsAndBytesConfig(**four, **settings), device_map="cpu")
+    saved.save_pretrained(tmp_path)
+    expected = WholeModel(llama, init_adapter=adapter, quantization={"bnb": settings}).gradients(ROWS)
+    assert_same(WholeModel(tmp_path, init_adapter=adapter).gradients(ROWS), expected)
+    with pytest.raises(UserError, match="already quantized"):
+        WholeModel(tmp_path, full_fine_tune=True)
+
+
+@pytest.mark.parametrize(("family", "name"), [("mixtral", "nf4"), ("qwen3_moe", "hqq"), ("gpt_oss", "nf4")])
+def test_experts_really_shrink_and_their_adapters_get_gradients(family, name, tmp_path):
+    table, round_trip = QUANTIZERS[name]
+    model = save_family(tmp_path / "model", family)
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    adapter = save_adapter(model, tmp_path / "adapter", target_modules=["q_proj"], target_parameters=experts)
+    whole = WholeModel(model, init_adapter=adapter, quantization=table, activation_checkpointing=True)
+
+    gradients = whole.gradients(ROWS)
+    assert_same(gradients, expected_gradients(model, adapter, round_trip))
+    of_experts = [gradient for key, gradient in gradients.items() if ".experts." in key]
+    assert of_experts
+    assert all(gradient.any() for gradient in of_experts)
+    in_bfloat16 = WholeModel(model, quantization=table, model_weight_dtype="bfloat16")
+    assert all(bytes_of(weight) < 0.3 * 2 * weight.shape.numel() for weight in stored_weights(in_bfloat16))
+
+
+def test_only_the_chosen_experts_are_expanded(tmp_path, monkeypatch):
+    whole = WholeModel(save_family(tmp_path, "mixtral"), load_in_4bit=True)
+    expanded, dequantize = [], FourBitWeight.dequantize
+    monkeypatch.setattr(FourBitWeight, "dequantize", lambda weight: expanded.append(weight) or dequantize(weight))
+    whole.predict([{"input_ids": [7], "labels": [7]}])
+    layers, attention_matrices, chosen_experts = 4, 4, 2
+    assert len(expanded) == layers * (attention_matrices + 2 * chosen_experts)
+
+
+def test_the_compute_dtype_is_that_of_the_products(llama):
+    whole = WholeModel(llama, quantization={"bnb": {"bnb_4bit_compute_dtype": "bfloat16"}})
+    assert {weight.dequantize().dtype for weight in stored_weights(whole)} == {torch.bfloat16}
+    exact = WholeModel(llama, load_in_4bit=True).losses(ROWS)
+    assert 0 < (whole.losses(ROWS) - exact).abs().max() < 0.1
+
+
+def test_a_group_size_that_does_not_divide_is_refused_before_loading(llama):
+    with pytest.raises(UserError, match=r"group_size = 24 does not divide .*q_proj"):
+        WholeModel(llama, quantization={"hqq": {"group_size": 24}})

@@ -1,0 +1,55 @@
+"""All of a model's pipeline layers in this process, for tests of the layers that need no ranks."""
+
+import numpy as np
+import pytest
+import torch
+
+from lorapipe.batch import MicroBatch, Row, TokenSequence
+from lorapipe.collation import collate
+from lorapipe.config import Config
+from lorapipe.engine.running import LayerRunner
+from lorapipe.layout import Layout
+from lorapipe.models import open_model
+
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+def make_config(model="model", **keys):
+    keys = {key: str(value) if key == "init_adapter" else value for key, value in keys.items()}
+    return Config(model=str(model), output_dir="runs", datasets=[{"dataset_path": "rows"}], **keys)
+
+
+def micro_batch_of(rows, place=(0, 0)):
+    sequences = [TokenSequence(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+    return MicroBatch(tuple(Row("rows", index, (sequence,)) for index, sequence in enumerate(sequences)), place)
+
+
+class WholeModel:
+    def __init__(self, folder, device="cpu", *, tokenizer_size=0, special_tokens=None, **keys):
+        config = make_config(folder, **{"model_weight_dtype": "float32", **keys})
+        device = torch.device(device)
+        self.model = open_model(config, device, tokenizer_size=tokenizer_size, special_tokens=special_tokens)
+        self.layers = torch.nn.ModuleList(spec.build() for spec in self.model.layer_specs()).train()
+        count = len(self.layers) - 2
+        layout = Layout((count,), (count if config.activation_checkpointing else 0,), 1)
+        self.runner = LayerRunner(config, layout, self.model.first_trainable_layer)
+
+    @property
+    def parameters(self):
+        return self.model.trainable_parameters()
+
+    def predict(self, rows, place=(0, 0), **options):
+        shares = self.model.shares_prefixes(max(len(row["input_ids"]) for row in rows))
+        options = {"packed": self.model.packs_rows, "share_prefixes": shares, **options}
+        batch, outputs = collate(micro_batch_of(rows, place), self.model.device, **options), ()
+        for index, layer in enumerate(self.layers):
+            outputs = self.runner(layer, index, outputs, batch)
+        return outputs
+
+    def losses(self, rows, **options):
+        return -self.predict(rows, **options).log_probs
+
+    def gradients(self, rows, **options):
+        """Of the mean loss. An adapter that got no gradient is an error here, not a zero."""
+        found = torch.autograd.grad(self.losses(rows, **options).mean(), list(self.parameters.values()))
+        return {name: g if g.is_meta else g.cpu() for name, g in zip(self.parameters, found, strict=True)}
