@@ -3,15 +3,9 @@
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
 
 from lorapipe.config.findings import Findings, listed, show
 from lorapipe.config.schema import Config
-
-NOT_YET: dict[tuple[str, Any], str] = {
-    ("pipeline_schedule", "dualpipev"): "Use 'auto' or '1f1b'.",
-}
-"""Values that the schema knows and the trainer lacks, each with what to do instead."""
 
 Conflicts = Iterator[tuple[str, ...]]
 """Each is a message, followed by the keys that it rests on. The first key gives the line."""
@@ -34,9 +28,6 @@ def check_conflicts(config: Config, world_size: int | None, findings: Findings) 
 
 
 def _unavailable(config: Config) -> Conflicts:
-    for (key, value), instead in NOT_YET.items():
-        if config.lookup(key) == value:
-            yield f"{key} = {show(value)} is not supported yet. {instead}", key
     if config.wandb and find_spec("wandb") is None:
         yield "[wandb] needs the wandb package. Run `pip install wandb`, or remove the table.", "wandb"
 

@@ -1,5 +1,6 @@
 """Keys that say what is trained on, and how it is cut into batches."""
 
+from datetime import date
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
@@ -74,6 +75,8 @@ class DataKeys(Table):
     """An interleaved epoch ends when one dataset has run out, or when all have."""
     chat_template: str | None = None
     """`chatml`, `llama3`, `tulu`, `alpaca`, a `.jinja` file or the template's text. Default: the tokenizer's."""
+    chat_template_date: date | None = None
+    """The date that a chat template writes as today's, as in `2026-01-31`. Default: the day of tokenizing."""
     cache_dir: str | None = None
     """Where tokenized data is kept. Default: `lorapipe` in the user's cache folder."""
 

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lorapipe.config.conflicts import NOT_YET
 from lorapipe.config.findings import show
 from lorapipe.config.preface import PREFACE
 from lorapipe.config.schema import Config
-from lorapipe.config.shapes import Shape, config_shape, dotted, header
+from lorapipe.config.shapes import Shape, config_shape, header
 
 _SAME_KEYS_AS = {
     "eval_datasets.N": "`[[datasets]]`",
@@ -46,8 +45,7 @@ def _table(table: str, shape: Shape, names: Iterable[str]) -> str:
         key = shape.keys[name]
         default = key.schema.get("default")
         shown = "required" if name in shape.required else "" if default is None or key.keys else f"`{show(default)}`"
-        missing = [f"`{show(value)}` is not supported yet." for other, value in NOT_YET if other == dotted(table, name)]
-        meaning = " ".join([*key.schema.get("description", "").split(), *missing])
+        meaning = " ".join([*key.schema.get("description", "").split()])
         rows.append((f"`{name}`", key.describe(), shown, meaning))
     return "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |\n" for row in rows)
 

@@ -3,7 +3,6 @@
 import io
 import itertools
 import sys
-from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any, ClassVar
@@ -12,8 +11,10 @@ import torch
 from deepspeed.pipe import PipelineModule
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.pipe.dualpipev import DualPipeVEngine, DualPipeVModule
 from deepspeed.runtime.pipe.engine import TRAIN_BATCH_TIMER, PipelineEngine
 from deepspeed.runtime.pipe.topology import ProcessTopology
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
 from lorapipe.collation import TokenBatch
@@ -31,15 +32,19 @@ REDUCED_AT_ONCE = 50_000_000
 class StageModule(PipelineModule):
     """One stage's layers. Each forward pass takes the next micro-batch that it was fed."""
 
-    def __init__(self, model: StagedModel, layout: Layout, runner: LayerRunner, ranks: Ranks, column_major: bool) -> None:
+    active_phase = 0
+    """Which of the stage's chunks is running. Only DualPipeV has a second."""
+
+    def __init__(
+        self, model: StagedModel, layout: Layout, runner: LayerRunner, ranks: Ranks, column_major: bool
+    ) -> None:
         self.model, self._layout, self._runner, self._ranks = model, layout, runner, ranks
-        self._batches: deque[TokenBatch] = deque()
         self._stdout = sys.stdout
         sizes = {"pipe": layout.stages, "data": layout.replicas}
         axes = ["data", "pipe"] if column_major else ["pipe", "data"]
         with redirect_stdout(io.StringIO()):  # DeepSpeed prints its settings.
             topology = ProcessTopology(axes, [sizes[axis] for axis in axes])
-            super().__init__(model.layer_specs(), topology=topology, dynamic_shape=True)
+            super().__init__(model.layer_specs(), topology=topology, dynamic_shape=layout.schedule == "1f1b")
 
     def _partition_layers(self, method: str) -> None:
         self.parts = self._layout.bounds
@@ -58,16 +63,19 @@ class StageModule(PipelineModule):
         return self.model.first_trainable_layer < self._local_stop
 
     def feed(self, batches: list[TokenBatch], loss: Loss) -> None:
-        self._batches, self._loss = deque(batches), loss
+        self._batches, self._loss, self._done = batches, loss, [0, 0]
 
-    def empty_inputs(self) -> Activations:
-        return self.model.empty_activations(self._batches[0])
+    def empty_inputs(self, index: int | None = None) -> Activations:
+        """For a micro-batch, by default the next."""
+        return self.model.empty_activations(self._batches[self._done[self.active_phase] if index is None else index])
 
     def forward(self, inputs: Activations) -> Activations | Tensor:
-        batch = self._batches.popleft()
+        batch = self._batches[self._done[self.active_phase]]
+        self._done[self.active_phase] += 1
         outputs = inputs if self.needs_input_gradient else tuple(tensor.detach() for tensor in inputs)
         for index, layer in enumerate(self.forward_funcs, self._local_start):
             outputs = self._runner(layer, index, outputs, batch)
+        batch.rotary_tables.clear()  # The micro-batch is kept until the step ends.
         if self._local_stop == self.parts[-1]:
             return self._loss(outputs, batch)
         return tuple(tensor.contiguous() for tensor in outputs)
@@ -87,7 +95,7 @@ class StageEngine(PipelineEngine):
         """`update` gets the step's loss on the last stage. `working` goes around each forward and backward pass."""
         settings = {
             "train_micro_batch_size_per_gpu": 1,
-            "gradient_accumulation_steps": 1,
+            "gradient_accumulation_steps": module.num_stages,  # Each step sets its own.
             "gradient_clipping": 0.0,
             "timers": {"throughput": {"enabled": False}},
         }
@@ -113,8 +121,9 @@ class StageEngine(PipelineEngine):
         self.timers(TRAIN_BATCH_TIMER).reset()
 
     def run_forward(self, batches: list[TokenBatch], loss: Loss) -> None:
+        self.set_train_batch_size(len(batches) * self.dp_world_size)
         self.module.feed(batches, loss)
-        self.eval_batch(self._placeholders, reduce_output=None, bcast_loss=False, num_micro_batches=len(batches))
+        self.eval_batch(self._placeholders, reduce_output=None, bcast_loss=False)
 
     def _send_tensor_meta(self, buffer: Activations, recv_stage: int) -> None:
         """The receiver knows the shapes. Sending them would make its host wait for its device."""
@@ -162,3 +171,43 @@ class StageEngine(PipelineEngine):
         schedule.ReduceGrads: _exec_reduce_grads,
         schedule.OptimizerStep: _exec_optimizer_step,
     }
+
+
+class VModule(DualPipeVModule, StageModule):
+    """A stage's two chunks."""
+
+
+class VEngine(DualPipeVEngine, StageEngine):
+    """DualPipeV chooses the chunk, and then calls `StageEngine` for the passes themselves."""
+
+    def _exec_recv_activations(self, buffer_id: int, phase: int) -> None:
+        """DeepSpeed keeps one shape for all micro-batches. Giving it each one's own spares any padding."""
+        expected = self.module.empty_inputs(buffer_id % self.micro_batches)
+        self._recv_specs[phase] = False, [(tensor.shape, tensor.dtype) for tensor in expected]
+        super()._exec_recv_activations(buffer_id, phase)
+
+    def _exec_send_grads(self, buffer_id: int, phase: int) -> None:  # type: ignore[override]
+        self.module.activate_phase(phase)
+        if self.module.needs_input_gradient:
+            super()._exec_send_grads(buffer_id, phase)
+        self.pipe_buffers["inputs"][buffer_id] = None
+
+    def _exec_recv_grads(self, buffer_id: int, phase: int) -> None:  # type: ignore[override]
+        self.module.activate_phase(phase)
+        if self.module.needs_output_gradient:
+            super()._exec_recv_grads(buffer_id, phase)
+
+    _INSTRUCTION_MAP: ClassVar[dict[type, Callable[..., None]]] = {
+        **DualPipeVEngine._INSTRUCTION_MAP,
+        schedule.RecvActivation: _exec_recv_activations,
+        schedule.SendGrad: _exec_send_grads,
+        schedule.RecvGrad: _exec_recv_grads,
+        schedule.ReduceGrads: StageEngine._exec_reduce_grads,
+        schedule.OptimizerStep: StageEngine._exec_optimizer_step,
+    }
+
+
+def link_optimizer_state(zero_optimizer: Any) -> None:
+    """ZeRO-2 finds each parameter's moments only after a step, or when it has loaded a checkpoint of its own."""
+    if isinstance(zero_optimizer, DeepSpeedZeroOptimizer):
+        zero_optimizer._relink_hp_params_optimizer_state()

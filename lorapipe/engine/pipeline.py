@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
+from lorapipe.batch import MicroBatch
+from lorapipe.collation import TokenBatch
 from lorapipe.config import Config
 from lorapipe.engine.base import Engine
-from lorapipe.engine.deepspeed_subclasses import StageEngine, StageModule
+from lorapipe.engine.deepspeed_subclasses import StageEngine, StageModule, VEngine, VModule
 from lorapipe.engine.running import LayerRunner
 from lorapipe.engine.updater import Update, Updater
 from lorapipe.layout import Layout
@@ -21,17 +23,24 @@ class Pipeline(Engine):
     ) -> None:
         super().__init__(model, layout, on_progress)
         runner = LayerRunner(config, layout, model.first_trainable_layer)
-        self.module = module = StageModule(model, layout, runner, ranks, config.use_column_major_topology)
+        module_class, engine_class = (StageModule, StageEngine) if layout.schedule == "1f1b" else (VModule, VEngine)
+        self.module = module = module_class(model, layout, runner, ranks, config.use_column_major_topology)
         grid = module.mpu()
         self.stage, self.replica, self.replica_group = grid.stage_id, grid.data_parallel_id, grid.dp_proc_group
         self._updater = Updater(model.trainable_parameters(), config, ranks, grid, self.loss_scale, model.device)
-        self._deepspeed = StageEngine(module, self._updater.optimizer, self._update, self._working)
+        self._deepspeed = engine_class(module, self._updater.optimizer, self._update, self._working)
 
     def train(self, work: Pass, rate: float) -> Update:
         self.clock.reset()
         self._rate, scale = rate, self.loss_scale.value
         self._deepspeed.train_on(self._own_batches(work), lambda *outputs: scale * work.loss(*outputs))
         return self._last_update
+
+    def _own_batches(self, work: Pass) -> list[TokenBatch]:
+        """DualPipeV needs a micro-batch for each chunk."""
+        batches = super()._own_batches(work)
+        fewest = 1 if self.layout.schedule == "1f1b" else len(self.layout.stage_layers)
+        return batches + [work.collate(MicroBatch()) for _ in range(fewest - len(batches))]
 
     def _update(self, loss: Tensor | None) -> None:
         self._last_update = self._updater.step(self._rate, loss)

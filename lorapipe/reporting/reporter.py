@@ -46,6 +46,7 @@ class Reporter:
             self._open("TensorBoard", lambda: EventFile(self._folder, self._start_step))
             if self._config.wandb:
                 self._open("Weights & Biases", lambda: WandbRun(self._config, self._folder))
+            logger.info("Training to step %d, in %s", self._total_steps, self._folder)
             self._display = ProgressDisplay(self._config, self._start_step, self._total_steps)
         return self
 

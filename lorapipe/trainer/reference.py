@@ -51,6 +51,7 @@ class ReferenceCache:
             ((scorer.window(step.number), step) for step in steps),
             ((scorer.window(None), stretch) for loader in evals for stretch in loader.one_pass()),
         )
+        logger.info("Scoring the pairs with the model as it starts, which is DPO's reference.")
         computed = 0
         for window, group in groupby(self._missing(needed), key=lambda item: item[0]):
             while stretch := [batch for _, batch in islice(group, MICRO_BATCHES_PER_RANK * self._ranks.world_size)]:

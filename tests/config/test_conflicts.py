@@ -2,9 +2,6 @@ import sys
 
 import pytest
 
-from lorapipe.config.conflicts import NOT_YET
-from lorapipe.config.findings import show
-
 FULL = "full_fine_tune = true\n"
 EVAL_SET = "[[eval_datasets]]\ndataset_path = 'train.jsonl'\n"
 
@@ -58,7 +55,6 @@ EVAL_SET = "[[eval_datasets]]\ndataset_path = 'train.jsonl'\n"
         (f"{EVAL_SET}name = 'a'\n{EVAL_SET}name = 'a'", "have the name 'a'"),
         ("[[datasets]]\ndataset_path = 'train.jsonl'\neval_size = 2.5", "whole number of rows"),
         (f"[rl]\nmethod = 'dpo'\n{EVAL_SET}dataset_type = 'doclist'", "needs preference pairs"),
-        *((f"{key} = {show(value)}", "not supported yet") for key, value in NOT_YET),
     ],
 )
 def test_refused(mistakes, caplog, text, words):
