@@ -45,7 +45,7 @@ def _table(table: str, shape: Shape, names: Iterable[str]) -> str:
         key = shape.keys[name]
         default = key.schema.get("default")
         shown = "required" if name in shape.required else "" if default is None or key.keys else f"`{show(default)}`"
-        meaning = " ".join([*key.schema.get("description", "").split()])
+        meaning = " ".join(key.schema.get("description", "").split())
         rows.append((f"`{name}`", key.describe(), shown, meaning))
     return "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |\n" for row in rows)
 

@@ -1,0 +1,78 @@
+"""Time lorapipe and TRL on the same rows, in turns. Run nothing else meanwhile."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from benchmarks.speed.cases import CASES, Case
+from benchmarks.speed.contenders import Result
+from benchmarks.speed.operations import needed_work, product_rate
+
+
+def compare(case: Case, runs: int, search: bool) -> None:
+    job, contenders = case.job, case.contenders + case.alternatives * search
+    print(
+        f"{job.model}, {job.dtype}{', nf4' * job.nf4}: {sum(len(step.rows) for step in job.timed_steps)} rows of "
+        f"{job.tokens:,} tokens in all are timed"
+    )
+    rate = product_rate(job.dtype)
+    results: dict[str, list[Result]] = {contender.name: [] for contender in contenders}
+    for run in range(1, runs + 1):
+        for contender in contenders:
+            results[contender.name].append(result := contender.run(job))
+            speed = job.tokens / result.seconds
+            print(
+                f"  run {run}, {contender.name}: {speed:,.1f} tokens/s, {result.busy_cores:.2f} cores busy", flush=True
+            )
+    rate = max(rate, product_rate(job.dtype))
+
+    ours = results[contenders[0].name]
+    our_seconds = median(result.seconds for result in ours)
+    print(f"\n| Median of {runs} | Tokens/s | Range | Ours is | Peak GiB | Loss |\n|---|---|---|---|---|---|")
+    for name, found in results.items():
+        speeds = [job.tokens / result.seconds for result in found]
+        print(
+            f"| {name} | {median(speeds):,.1f} | {min(speeds):,.1f} to {max(speeds):,.1f} "
+            f"| {job.tokens / our_seconds / median(speeds):.2f}x | {median(r.peak_gib for r in found):.2f} "
+            f"| {found[0].loss:.3f} |"
+        )
+    if not job.warm_up_steps:
+        growth = {name: median(r.peak_gib - r.begin.resident_gib for r in found) for name, found in results.items()}
+        print("\nPeak above the loaded model:", "; ".join(f"{name} {gib:.2f} GiB" for name, gib in growth.items()))
+
+    work = needed_work(job)
+    print(
+        f"\nWe compute {work.computed_tokens / job.tokens:.1%} of the rows' tokens, and "
+        f"{work.padding_tokens / work.computed_tokens:.1%} of that is padding."
+    )
+    idle = [median(shares) for shares in zip(*(result.idle_shares for result in ours), strict=True)]
+    print("Idle share by stage:", ", ".join(f"{share:.1%}" for share in idle))
+    if not job.is_dpo:
+        used = work.operations / our_seconds / contenders[0].ranks
+        print(
+            f"The job needs {work.operations / job.tokens / 1e9:.3f} GFLOP a token. We do {used / 1e9:,.1f} GFLOP/s "
+            f"of those, {used / rate:.1%} of the measured {rate / 1e9:,.1f}.\n"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument(
+        "--data", type=Path, help="the folder that docs/benchmarks.md describes; default: generated rows"
+    )
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--search", action="store_true", help="also try the peer's other settings")
+    args = parser.parse_args()
+    if not args.data:
+        print("No --data, so the rows are generated.")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.cases:
+            folder = Path(scratch) / name
+            folder.mkdir()
+            compare(CASES[name](folder, args.data), args.runs, args.search)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""What a job needs of any machine, and what this machine can do."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoConfig
+
+from benchmarks.speed.job import RANK, Job
+from lorapipe.collation import collate
+
+
+@dataclass(frozen=True)
+class Work:
+    operations: int
+    computed_tokens: int
+    padding_tokens: int
+
+
+def needed_work(job: Job) -> Work:
+    """The products that LoRA on a Llama cannot do without, at two operations a multiply-add.
+
+    Nothing counts that we skip or repeat: a shared prefix is counted once, and no recomputation at all.
+    """
+    shape = AutoConfig.from_pretrained(job.model)
+    width, inner, layers = shape.hidden_size, shape.intermediate_size, shape.num_hidden_layers
+    key_width = shape.num_key_value_heads * shape.head_dim
+    inputs, mlp = [(width, width), (width, key_width), (width, key_width)], [(width, inner)] * 3
+
+    def both_ways(matrices: list[tuple[int, int]]) -> int:
+        return sum(4 * rows * columns + 6 * RANK * (rows + columns) for rows, columns in matrices)
+
+    operations = tokens = padding = 0
+    for micro_batch in (micro_batch for step in job.timed_steps for micro_batch in step.micro_batches):
+        batch = collate(micro_batch, torch.device("cpu"), share_prefixes=True)
+        size, spans = batch.input_ids.numel(), zip(batch.spans.query_lengths, batch.spans.key_lengths, strict=True)
+        pairs = sum(queries * keys - queries * (queries - 1) // 2 for queries, keys in spans)
+        operations += layers * (size * both_ways([*inputs, (width, width), *mlp]) + 12 * width * pairs)
+        operations -= 2 * size * sum(rows * columns for rows, columns in inputs)  # The embedding needs no gradient.
+        operations -= (size - len(batch.distinct_predictors)) * both_ways(mlp)
+        operations += 4 * len(batch.targets) * width * shape.vocab_size
+        tokens, padding = tokens + size, padding + int((batch.multiplicity == 0).sum())
+    return Work(operations, tokens, padding)
+
+
+def product_rate(dtype: str) -> float:
+    """Operations a second in a large square product, at best, on the card or on one core."""
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    torch.set_num_threads(1)
+    left, right, out = torch.randn(3, size, size, device=device, dtype=getattr(torch, dtype))
+    seconds = []
+    for _ in range(12):
+        started = time.perf_counter()
+        torch.mm(left, right, out=out)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,92 @@
+"""TRL on a job's rows: python peer.py JOB_FILE SETTINGS_JSON. It prints BEGIN and END around the timed work."""
+
+import json
+import os
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+ON_GPU = torch.cuda.is_available()
+
+
+def announce(line: str) -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    if os.environ.get("RANK", "0") == "0":
+        print(f"\n{line}", flush=True)
+
+
+class Stopwatch(TrainerCallback):
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        announce("BEGIN")
+
+    def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step == state.max_steps:
+            announce("END")
+
+
+def load(job: dict[str, Any], attention: str) -> Any:
+    dtype = getattr(torch, job["dtype"])
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(
+        job["model"],
+        dtype=dtype,
+        attn_implementation=attention,
+        device_map="cuda:0" if ON_GPU else "cpu",
+        **({"quantization_config": nf4} if job["nf4"] else {}),
+    )
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # That path repacks the weights, and cannot train.
+            module.support_avx512bf16_for_cpu = False
+    lora = LoraConfig(r=job["rank"], lora_alpha=job["rank"], target_modules="all-linear", task_type="CAUSAL_LM")
+    return get_peft_model(model, lora)
+
+
+def main(job_path: Path, settings: dict[str, Any]) -> None:
+    job = json.loads(job_path.read_text())
+    model, tokenizer = load(job, settings.pop("attention", "sdpa")), AutoTokenizer.from_pretrained(job["model"])
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    is_dpo = "chosen" in job["timed"][0]
+    config_class, trainer_class = (DPOConfig, DPOTrainer) if is_dpo else (SFTConfig, SFTTrainer)
+    at_once = settings.get("per_device_train_batch_size", 8) * int(os.environ.get("WORLD_SIZE", 1))
+
+    def train(rows: list[Any], steps: int, callbacks: list[TrainerCallback]) -> float:
+        fixed = {
+            "output_dir": str(job_path.parent / "peer"),
+            "num_train_epochs": 1,
+            "gradient_accumulation_steps": -(-len(rows) // (steps * at_once)),
+            "train_sampling_strategy": "sequential",
+            "learning_rate": job["rate"],
+            "lr_scheduler_type": "constant",
+            "max_length": None,
+            "bf16": job["dtype"] == "bfloat16",
+            "use_cpu": not ON_GPU,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        if settings.get("precompute_ref_log_probs"):  # It does that while it is being built.
+            announce("BEGIN")
+        arguments, dataset = config_class(**fixed | settings), Dataset.from_list(rows)
+        trainer = trainer_class(model, args=arguments, train_dataset=dataset, processing_class=tokenizer)
+        for callback in callbacks:
+            trainer.add_callback(callback)
+        return trainer.train().training_loss
+
+    if job["warm_up"]:
+        longest_first = sorted(job["warm_up"], key=lambda row: -len(row["input_ids"]))
+        train(longest_first[: max(2, at_once)], 1, [])
+    loss = train(job["timed"], job["steps"], [Stopwatch()])
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    announce(f"RESULT {json.dumps({'loss': loss, 'peak_gib': peak / 2**30})}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))
