@@ -39,7 +39,7 @@ class Updater:
         self._shards_state = config.zero_stage == 1 and grid.data_parallel_size > 1
 
         # Each parameter is one replica's to count and to save, and under ZeRO-1 to update.
-        self._keeper = _deal_out(parameters, grid.data_parallel_size)
+        self._keeper = deal_out({name: p.numel() for name, p in parameters.items()}, grid.data_parallel_size)
         held = ranks.gather((grid.stage_id, list(parameters)))
         earlier = {name for stage, names in held if stage < grid.stage_id for name in names}
         later = {name for stage, names in held if stage > grid.stage_id for name in names}
@@ -103,12 +103,12 @@ class Updater:
                 optimizers.write_state(self.optimizer, parameter, saved.optimizer)
 
 
-def _deal_out(parameters: dict[str, nn.Parameter], replicas: int) -> dict[str, int]:
+def deal_out(sizes: dict[str, int], replicas: int) -> dict[str, int]:
     """Largest first, each to the replica that has least."""
     loads, keeper = [0] * replicas, {}
-    for name in sorted(parameters, key=lambda name: (-parameters[name].numel(), name)):
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
         keeper[name] = loads.index(min(loads))
-        loads[keeper[name]] += parameters[name].numel()
+        loads[keeper[name]] += sizes[name]
     return keeper
 
 
