@@ -1,8 +1,10 @@
-"""The flags of every command that reads a config."""
+"""Flags that several commands share."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from lorapipe.errors import UserError
 
 if TYPE_CHECKING:
     from lorapipe.config import Config
@@ -25,3 +27,14 @@ def config_from(args: Namespace) -> "Config":
 
     config, _ = load_config(args.config, overrides=args.overrides)
     return config
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentTypeError(f"expected a whole number above 0, not '{text}'")
+    return int(text)
+
+
+def check_launched_ranks(requested: int | None, launched: int) -> None:
+    if requested not in (None, launched):
+        raise UserError(f"--ranks {requested}: the launcher has already started {launched}. Leave --ranks out.")

@@ -1,12 +1,11 @@
 """Train a model, starting one rank per GPU unless a launcher has done so."""
 
 import json
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorapipe.commands.options import add_config_arguments
-from lorapipe.errors import UserError
+from lorapipe.commands.options import add_config_arguments, check_launched_ranks, positive
 
 if TYPE_CHECKING:
     from lorapipe.config import Config, ConfigSource
@@ -16,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument(
         "--ranks",
-        type=_positive,
+        type=positive,
         metavar="N",
         help="processes to start (default: one per GPU, or pipeline_stages on a CPU)",
     )
@@ -27,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="go on from DIR, or from the newest whole checkpoint in output_dir",
     )
-    parser.add_argument("--debug_dataset", type=_positive, metavar="N", help="print N training rows and stop")
+    parser.add_argument("--debug_dataset", type=positive, metavar="N", help="print N training rows and stop")
     parser.add_argument("--no_quantiles", action="store_true", help="leave the quantiles out of the metrics")
     parser.add_argument(
         "--deepspeed_config", type=Path, metavar="FILE", help="a DeepSpeed JSON file; its values win over the TOML"
@@ -44,10 +43,7 @@ def run(args: Namespace) -> int:
     from lorapipe.launch.voice import muted
 
     if placement := find_placement():
-        if args.ranks not in (None, placement.world_size):
-            raise UserError(
-                f"--ranks {args.ranks}: the launcher has already started {placement.world_size}. Leave --ranks out."
-            )
+        check_launched_ranks(args.ranks, placement.world_size)
         config, source = _load(args, placement.world_size)
         check_gpus_suffice(placement.local_size, count_gpus())
         return _train(args, config, source)
@@ -74,14 +70,8 @@ def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSourc
 def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
     from lorapipe.launch.member import join_run
 
-    with join_run(config) as member:
+    with join_run(config.timeout_seconds) as member:
         from lorapipe.trainer import train
 
         train(config, source, member, quantiles=not args.no_quantiles, debug_rows=args.debug_dataset)
     return 0
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise ArgumentTypeError(f"expected a whole number above 0, not '{text}'")
-    return int(text)

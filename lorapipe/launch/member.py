@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from lorapipe.config import Config
 from lorapipe.errors import LorapipeError, UserError
 from lorapipe.launch.peers import Peers
 from lorapipe.launch.placement import Placement, find_placement
@@ -44,6 +43,16 @@ class Member:
         self._watchdog.progressed = True
 
     @contextmanager
+    def time_limit(self, seconds: float, message: str) -> Iterator[None]:
+        """End the run with this message if the block takes longer, even if it is blocked inside NCCL."""
+        timer = threading.Timer(seconds, self._watchdog.report, [LorapipeError(message)])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    @contextmanager
     def watching(self) -> Iterator[None]:
         """Around the training loop: some rank must call `progress` every `timeout_seconds`.
 
@@ -66,7 +75,7 @@ class Member:
 
 
 @contextmanager
-def join_run(config: Config) -> Iterator[Member]:
+def join_run(timeout_seconds: float) -> Iterator[Member]:
     """Meet the other ranks. If there are any, an error in the block ends all their processes, and this one."""
     placement = find_placement() or Placement()
     if not placement.master_addr:
@@ -78,7 +87,7 @@ def join_run(config: Config) -> Iterator[Member]:
         stack.enter_context(_exported(placement.variables()))
         stack.enter_context(_stacks_on_request())
         signals = stack.enter_context(StopSignals())
-        watchdog = Watchdog(placement, config.timeout_seconds, signals)
+        watchdog = Watchdog(placement, timeout_seconds, signals)
         watchdog.start()
         stack.callback(watchdog.dismiss)
 
@@ -86,7 +95,7 @@ def join_run(config: Config) -> Iterator[Member]:
         from lorapipe.launch.groups import close_groups, open_groups, share_cores
 
         stack.callback(close_groups)
-        with _awaiting_others(placement, max(config.timeout_seconds, SETUP_PATIENCE_SECONDS), watchdog):
+        with _awaiting_others(placement, max(timeout_seconds, SETUP_PATIENCE_SECONDS), watchdog):
             ranks = open_groups(placement)
             watchdog.peers = peers = Peers.connect(ranks, placement.master_addr)
         stack.callback(peers.close)

@@ -49,7 +49,8 @@ def set_up_voice() -> None:
     for name, value in _QUIET_VARIABLES.items():
         os.environ.setdefault(name, value)
     for name in _QUIET_LOGGERS:
-        # A filter, because DeepSpeed sets its logger's level while it is imported.
+        # The level reaches a library's submodules. The filter is for DeepSpeed, which sets a level of its own.
+        logging.getLogger(name).setLevel(logging.ERROR)
         logging.getLogger(name).addFilter(_is_error)
     warnings.filterwarnings("ignore", module=_QUIET_MODULES)
 

@@ -9,9 +9,10 @@ import traceback
 from contextlib import suppress
 
 import psutil
+from deepspeed.accelerator import set_accelerator
+from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
 import lorapipe.launch.groups  # noqa: F401  Imported once here, not once a rank.
-from lorapipe.config import Config
 from lorapipe.errors import LorapipeError
 from lorapipe.launch.member import join_run
 from lorapipe.launch.placement import Placement
@@ -34,9 +35,6 @@ class ForkedRanks:
 
     def __init__(self, folder, count, body, *, timeout_seconds=600, variables=torch_variables, before=None, only=None):
         self._folder = folder
-        config = Config(
-            model="none", output_dir=folder, datasets=[{"dataset_path": "none"}], timeout_seconds=timeout_seconds
-        )
         port = free_port()
         self.pids = []
         for rank in only or range(count):
@@ -48,7 +46,7 @@ class ForkedRanks:
                 self._become(rank, variables(rank, count, port))
                 if before:
                     before(rank)
-                with join_run(config) as member:
+                with join_run(timeout_seconds) as member:
                     body(member)
                 status = 0
             except LorapipeError as error:
@@ -62,7 +60,7 @@ class ForkedRanks:
 
     def _become(self, rank, variables):
         os.environ.update(variables)
-        signal.alarm(0)
+        set_accelerator(CPU_Accelerator())
         log = os.open(self._folder / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)

@@ -195,6 +195,18 @@ class TestFailures:
         assert the_error(run).startswith(f"Stage {2 - culprit} (rank {culprit}) has died")
         assert "Traceback" not in run.output
 
+    def test_on_several_machines_the_dead_ranks_machine_is_named(self, start):
+        def rename_machine(rank):
+            socket.gethostname = lambda: f"node{rank}"
+
+        def body(member):
+            name_stages(member)
+            wait_on(1) if member.ranks.is_main else os.kill(os.getpid(), signal.SIGKILL)
+
+        run = start(2, body, before=rename_machine)
+        assert run.statuses() == [1, -signal.SIGKILL]
+        assert the_error(run).startswith("Stage 0 (rank 1 on node1) has died")
+
     def test_a_forked_worker_neither_hides_nor_survives_its_ranks_death(self, start):
         def body(member):
             if member.ranks.is_main or os.fork() == 0:

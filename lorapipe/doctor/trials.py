@@ -1,0 +1,118 @@
+"""One step on the real engine and kernels, held against the reference."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+
+from lorapipe.config import Config
+from lorapipe.doctor.specimen import Outcome, Specimen
+from lorapipe.engine import make_engine
+from lorapipe.layout import Layout, Schedule
+from lorapipe.models import open_model
+from lorapipe.ranks import Ranks
+from lorapipe.trainer.scoring import ScoredPass, Scorer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trial:
+    stages: int
+    replicas: int
+    dtype: str
+    is_qlora: bool = False
+    """With an nf4 base and recomputation."""
+    schedule: Schedule = "1f1b"
+
+    @property
+    def name(self) -> str:
+        ranks = f"{self.replicas} replicas" if self.replicas > 1 else f"{self.stages} stage{'s' * (self.stages > 1)}"
+        schedule = " under DualPipeV" if self.schedule == "dualpipev" else ""
+        return f"{'QLoRA' if self.is_qlora else 'LoRA'} in {self.dtype} on {ranks}{schedule}"
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """On the relative error of one tensor's gradient, and on that of the loss and the norm, where noise cancels."""
+        return (1e-4, 1e-4) if self.dtype == "float32" else (0.1, 0.01)
+
+
+def choose_trials(world_size: int, dtype: str) -> list[Trial]:
+    """float32 shows small faults, but only half precision reaches the kernels that real runs use."""
+    trials = [Trial(world_size, 1, "float32"), Trial(world_size, 1, dtype, is_qlora=True)]
+    if world_size > 1:
+        trials += [Trial(world_size, 1, "float32", schedule="dualpipev"), Trial(1, world_size, "float32")]
+    return trials
+
+
+def run_trial(trial: Trial, specimen: Specimen, ranks: Ranks, device: torch.device) -> bool:
+    """Collective. Says how the trial went, and returns whether it passed."""
+    outcome, kernels = _train(trial, specimen, ranks, device)
+    logger.info("  kernels: %s", kernels)
+    return ranks.decide(lambda: _judge(trial, outcome, specimen.reference(quantized=trial.is_qlora)))
+
+
+def _train(trial: Trial, specimen: Specimen, ranks: Ranks, device: torch.device) -> tuple[Outcome | None, str]:
+    config = Config.model_validate(
+        {
+            "model": str(specimen.model),
+            "init_adapter": str(specimen.adapter),
+            "output_dir": specimen.model.parent,
+            "datasets": [{"dataset_path": "unused"}],
+            "model_weight_dtype": trial.dtype,
+            "load_in_4bit": trial.is_qlora,
+            "activation_checkpointing": trial.is_qlora,
+            "pipeline_stages": trial.stages,
+            "gradient_clipping": 0,
+            "optimizer": {"beta1": 0},  # Adam's first moment is then the gradient that it was given.
+        }
+    )
+    chunks = trial.stages * (2 if trial.schedule == "dualpipev" else 1)
+    layers = (specimen.layers // chunks,) * chunks
+    layout = Layout(layers, layers if trial.is_qlora else (0,) * chunks, trial.replicas, trial.schedule)
+    model = open_model(config, device)
+    engine = make_engine(model, layout, config, ranks, on_progress=lambda: None)
+    longest = max(len(sequence) for micro_batch in specimen.micro_batches for sequence in micro_batch.sequences)
+    scorer = Scorer(config, model, engine, ranks, _no_reference, longest, quantiles=False)
+    kernels = " or ".join(sorted(set(ranks.gather(model.attention.name))))
+    kernels += ", bitsandbytes nf4" if trial.is_qlora else ""
+
+    update = engine.train(work := ScoredPass(scorer, specimen.micro_batches, None, detailed=False), rate=0.0)
+    while update.is_finding_scale:
+        update = engine.train(work := ScoredPass(scorer, specimen.micro_batches, None, detailed=False), rate=0.0)
+    if update.grad_norm is None:
+        return None, kernels
+    own = {name: state.optimizer["exp_avg"] for name, state in engine.parameter_states()}
+    gradients = {name: gradient for share in ranks.gather(own) for name, gradient in share.items()}
+    return Outcome(scorer.metrics([work]).scalars["loss"], update.grad_norm, gradients), kernels
+
+
+def _no_reference(*_: object) -> NoReturn:
+    raise AssertionError("Only DPO looks up a reference.")
+
+
+def _judge(trial: Trial, actual: Outcome | None, expected: Outcome) -> bool:
+    if actual is None:
+        logger.info("  MISMATCH: the loss or a gradient is not finite.")
+        return False
+    errors = {
+        name: ((actual.gradients[name] - gradient).norm() / gradient.norm()).nan_to_num(math.inf).item()
+        for name, gradient in expected.gradients.items()
+    }
+    worst = max(errors, key=errors.__getitem__)
+    tensor_limit, total_limit = trial.limits
+    findings = [
+        ("loss", abs(actual.loss / expected.loss - 1), total_limit),
+        ("gradient norm", abs(actual.grad_norm / expected.grad_norm - 1), total_limit),
+        ("worst gradient", errors[worst], tensor_limit),
+    ]
+    passed = all(error <= limit for _, error, limit in findings)
+    figures = ", ".join(f"{name} {error:.1e} (limit {limit:g})" for name, error, limit in findings)
+    logger.info("  %s: relative errors of %s", "ok" if passed else "MISMATCH", figures)
+    if not passed:
+        logger.info(
+            "  The norm is %.4g times the reference's; the worst is %s.", actual.grad_norm / expected.grad_norm, worst
+        )
+    return passed
