@@ -12,7 +12,7 @@ from typing import NoReturn
 from lorapipe import __version__
 from lorapipe.errors import LorapipeError, UserError, did_you_mean
 
-COMMANDS = ("init", "data", "train", "merge")
+COMMANDS = ("init", "data", "plan", "train", "merge", "doctor")
 """Modules of `lorapipe.commands`, in the order of `--help`."""
 
 

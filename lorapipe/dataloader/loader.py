@@ -1,7 +1,8 @@
 """Steps, as consecutive slices of each epoch's plan."""
 
-from collections.abc import Iterator
-from itertools import count, pairwise
+import math
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,8 +30,15 @@ class PipelineDataLoader:
     ) -> None:
         self.rows = rows
         self.micro_batches_per_step = micro_batches_per_step
-        self.budget = Budget(config.micro_batch_size_per_gpu, config.batch_size_tokens, packed, config.group_by_length)
-        self._planner = Planner(rows.lengths, self.budget, _sharing(rows) if share_prefixes and packed else None)
+        self.budget = Budget(
+            rows=config.micro_batch_size_per_gpu,
+            tokens=config.batch_size_tokens,
+            packed=packed,
+            group_by_length=config.group_by_length,
+            shares_prefixes=share_prefixes and packed,
+        )
+        sharing = _sharing(rows) if share_prefixes or config.share_prefixes else None
+        self._planner = Planner(rows.lengths, self.budget, sharing)
         self._seed, self._max_steps = config.seed, config.max_steps
         self._epochs = config.epochs or (None if config.max_steps else 1)
         self._plans: dict[int | None, Plan] = {}
@@ -38,7 +46,7 @@ class PipelineDataLoader:
 
     @property
     def steps_per_epoch(self) -> int:
-        return self._steps_in(len(self._plan(0)))
+        return self._steps_in(self._plan_size(0))
 
     def total_steps(self, start: Position = _BEGINNING) -> int:
         """The number of the last step."""
@@ -48,25 +56,22 @@ class PipelineDataLoader:
         for epoch in range(start.epoch, self._epochs):
             if self._max_steps and last >= self._max_steps:
                 break
-            if epoch not in self._plan_sizes:
-                self._plan(epoch)
-            last += self._steps_in(max(self._plan_sizes[epoch] - (start.offset if epoch == start.epoch else 0), 0))
+            last += self._steps_in(max(self._plan_size(epoch) - (start.offset if epoch == start.epoch else 0), 0))
         return max(start.step, min(last, self._max_steps or last))
 
     def steps(self, start: Position = _BEGINNING) -> Iterator[Step]:
-        last, position = self.total_steps(start), start
-        for epoch in count(start.epoch):
-            if position.step >= last:
-                return
-            for step in self._slices(self._plan(epoch), position, last):
-                position = step.end
-                yield step
-            position = Position(position.step, epoch + 1)
+        position = start
+        while not self._is_over(position):
+            if position.offset >= len(plan := self._plan(position.epoch)):
+                position = Position(position.step, position.epoch + 1)
+            else:
+                for step in self._slices(plan, position, self._is_over):
+                    position = step.end
+                    yield step
 
     def one_pass(self) -> Iterator[Step]:
         """Every row exactly once, in the same micro-batches each time."""
-        plan = self._plan(None)
-        return self._slices(plan, _BEGINNING, self._steps_in(len(plan)))
+        return self._slices(self._plan(None), _BEGINNING, lambda position: position.epoch > 0)
 
     def micro_batch_lengths(self) -> list[list[int]]:
         """For each micro-batch of the first epoch, the tokens that each of its sequences computes."""
@@ -76,6 +81,10 @@ class PipelineDataLoader:
         ends = np.cumsum(plan.sums(present.sum(axis=1))).tolist()
         return [lengths[start:end] for start, end in pairwise([0, *ends])]
 
+    def micro_batch_sums(self, values: np.ndarray) -> np.ndarray:
+        """For each micro-batch of the first epoch, the sum of its rows' `values`."""
+        return self._plan(0).sums(values[self._plan(0).order])
+
     def token_counts(self) -> tuple[int, int, int]:
         """Of the first epoch: the real tokens computed, the room that they had, and the micro-batches."""
         plan = self._plan(0)
@@ -83,16 +92,26 @@ class PipelineDataLoader:
         room = np.maximum(costs, self.budget.tokens or 0)
         return int(self._planner.computed_lengths(plan).sum()), int(room.sum()), len(plan)
 
-    def _slices(self, plan: Plan, start: Position, last: int) -> Iterator[Step]:
+    def _is_over(self, position: Position) -> bool:
+        return position.step >= (self._max_steps or math.inf) or position.epoch >= (self._epochs or math.inf)
+
+    def _slices(self, plan: Plan, start: Position, is_over: Callable[[Position], bool]) -> Iterator[Step]:
         offsets = range(start.offset, len(plan), self.micro_batches_per_step)
-        for number, offset in zip(range(start.step + 1, last + 1), offsets, strict=False):
+        for number, offset in enumerate(offsets, start=start.step + 1):
             end = min(offset + self.micro_batches_per_step, len(plan))
             micro_batches = tuple(
                 MicroBatch(tuple(self.rows[row] for row in plan[index].tolist()), (start.epoch, index))
                 for index in range(offset, end)
             )
             position = Position(number, start.epoch, end) if end < len(plan) else Position(number, start.epoch + 1)
-            yield Step(micro_batches, position, start.epoch + end / len(plan), is_last=number == last)
+            yield Step(micro_batches, position, start.epoch + end / len(plan), is_last=is_over(position))
+            if is_over(position):
+                return
+
+    def _plan_size(self, epoch: int) -> int:
+        if self.budget.tokens is None:
+            return -(-len(self.rows) // self.budget.rows)
+        return self._plan_sizes.get(epoch) or len(self._plan(epoch))
 
     def _steps_in(self, micro_batches: int) -> int:
         return -(-micro_batches // self.micro_batches_per_step)

@@ -1,8 +1,10 @@
 """Cutting the layers into stages."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import permutations
+from typing import Any
 
 StageCost = Callable[[int, int, int], float]
 """Of a stage, by its index, its first decoder layer and the one after its last. Infinite where they do not fit."""
@@ -11,33 +13,35 @@ StageCost = Callable[[int, int, int], float]
 def balance(layer_count: int, stages: int, cost: StageCost) -> tuple[int, ...] | None:
     """The decoder layers for each stage that make the costliest stage cheapest, then the next; None if none fit.
 
-    Only the last stage, which has the head, may go without, unless there are too few layers to go round.
+    Only the outer stages, which have the embedding and the head, may go without.
     """
-    fewest = [1] * (stages - 1) + [0]
-    if layer_count < stages - 1:
-        fewest[0] = 0
 
     @cache
     def best(stage: int, start: int) -> tuple[list[float], tuple[int, ...]]:
         if stage == stages - 1:
             return [cost(stage, start, layer_count)], (layer_count - start,)
         options = []
-        for stop in range(start + fewest[stage], layer_count + 1):
-            later_costs, later_layers = best(stage + 1, stop)
-            options.append(
-                (sorted([cost(stage, start, stop), *later_costs], reverse=True), (stop - start, *later_layers))
-            )
+        for stop in range(start + (stage > 0), layer_count + 1):
+            if math.isfinite(own := cost(stage, start, stop)):
+                later_costs, later_layers = best(stage + 1, stop)
+                options.append((sorted([own, *later_costs], reverse=True), (stop - start, *later_layers)))
         return min(options, default=([math.inf], ()))
 
     costs, stage_layers = best(0, 0)
     return stage_layers if math.isfinite(costs[0]) else None
 
 
-def balance_work(layer_costs: list[float], stages: int) -> tuple[int, ...] | None:
-    """`layer_costs` are those of the embedding, each decoder layer and the head."""
-    embedding, *decoder_layers, head = layer_costs
+def improve(split: Sequence[int], cost: Callable[[tuple[int, ...]], Any]) -> tuple[int, ...]:
+    """Move one layer at a time from any chunk to any other, for as long as that lowers the cost of the whole.
 
-    def cost(stage: int, start: int, stop: int) -> float:
-        return sum(decoder_layers[start:stop]) + embedding * (stage == 0) + head * (stage == stages - 1)
-
-    return balance(len(decoder_layers), stages, cost)
+    For layouts where a stage holds several chunks, whose costs cannot be judged apart.
+    """
+    current = tuple(split)
+    while True:
+        options = [current]
+        for giver, taker in permutations(range(len(current)), 2):
+            if current[giver] > (0 < giver < len(current) - 1):
+                options.append(tuple(n - (place == giver) + (place == taker) for place, n in enumerate(current)))
+        if (best := min(options, key=cost)) is current:
+            return current
+        current = best

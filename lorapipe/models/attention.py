@@ -83,7 +83,7 @@ class SpanAttention:
         reach = min(scoring.window or key_count, key_count)
         if self.use_sdpa and scoring.is_plain_softmax:
             if query_count == key_count == reach:
-                return _sdpa(query, key, value, scoring, mask=None)
+                return self.sdpa(query, key, value, scoring, mask=None)
             if query_count <= QUERY_BLOCK:
                 return self._one_block(query, key, value, scoring)
 
@@ -105,8 +105,11 @@ class SpanAttention:
         if scoring.window:
             visible.triu_(key_count - query_count - scoring.window + 1)
         if self.use_sdpa and scoring.is_plain_softmax:
-            return _sdpa(query, key, value, scoring, visible)
+            return self.sdpa(query, key, value, scoring, visible)
         return _explicit(query, key, value, scoring, visible)
+
+    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
+        return _sdpa(query, key, value, scoring, mask)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
@@ -141,17 +144,14 @@ def _ungroup(grouped: Tensor, query: Tensor) -> Tensor:
     return grouped.repeat_interleave(query.shape[1] // grouped.shape[1], dim=1)
 
 
+def flash_can_run(dtype: torch.dtype, head_size: int) -> bool:
+    return dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 256
+
+
 def choose_attention(requested: str, device: torch.device, dtype: torch.dtype, head_size: int) -> SpanAttention:
     if requested in ("sdpa", "eager"):
         return SpanAttention(use_sdpa=requested == "sdpa")
-    has_flash = (
-        device.type == "cuda"
-        and dtype in (torch.float16, torch.bfloat16)
-        and head_size % 8 == 0
-        and head_size <= 256
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
-    if has_flash:
+    if device.type == "cuda" and flash_can_run(dtype, head_size) and torch.cuda.get_device_capability(device) >= (8, 0):
         return checked(SpanAttention(flash=varlen_attn), device, dtype, head_size)
     if requested == "flash_attention_2":
         logger.warning("Flash attention needs half precision and an Ampere card or later. Using SDPA instead.")

@@ -101,7 +101,8 @@ class Int8Weight(FrozenWeight):
     def multiply(self, inputs: Tensor, out: Tensor) -> None:
         state = bnb.MatmulLtState()
         state.CB, state.SCB = self.integers, self.row_maxima
-        state.threshold, state.has_fp16_weights = self.threshold, False
+        # Looking for outliers reads values, which a meta tensor lacks.
+        state.threshold, state.has_fp16_weights = 0.0 if inputs.is_meta else self.threshold, False
         out.copy_(bnb.matmul(inputs, self.integers, state=state))
 
 

@@ -38,7 +38,7 @@ _KEYS = {
     Kind.FREE: """
         trust_remote_code attn_implementation cache_dir
         pipeline_stages stage_layers use_column_major_topology pipeline_schedule zero_stage gpu_memory_gib
-        timeout_seconds activation_checkpointing offload_mlp_to_cpu
+        check_memory timeout_seconds activation_checkpointing offload_mlp_to_cpu
         run_name eval_steps eval_before_first_step eval_after_last_step eval_gradient_accumulation_steps
         logging_steps steps_per_print wandb
         output_dir save_steps save_every_n_epochs save_dtype checkpoint_on_save save_checkpoint_on_epoch_end

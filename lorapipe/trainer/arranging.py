@@ -6,63 +6,48 @@ from typing import Any
 
 from lorapipe.config import Config
 from lorapipe.dataloader import PipelineDataLoader, PreparedData
-from lorapipe.engine.partition import balance_work
 from lorapipe.errors import UserError
 from lorapipe.layout import Layout
-from lorapipe.models import CausalLMPipe, layer_costs
+from lorapipe.models import CausalLMPipe
+from lorapipe.planner import Card, Hardware, Planner, Report, make_loader
+from lorapipe.planner.report import shortfall
 from lorapipe.ranks import Ranks
+from lorapipe.trainer.memory import Forecast, MemoryWatch
 
 logger = logging.getLogger(__name__)
 
-SAMPLED_MICRO_BATCHES = 64
-
 
 def arrange(
-    config: Config, model: CausalLMPipe, data: PreparedData, ranks: Ranks
-) -> tuple[Layout, PipelineDataLoader, dict[str, PipelineDataLoader]]:
-    """The layout, the training loader, and each eval set's."""
+    config: Config, model: CausalLMPipe, data: PreparedData, ranks: Ranks, tokenizer_size: int
+) -> tuple[Layout, MemoryWatch]:
+    """Collective. Refuses a run that is predicted not to fit."""
+    ranks_on_machine = 1 + max(ranks.gather(ranks.local_rank))
+    cards = ranks.gather(Card.of(model.device, ranks_on_machine))
+    layout, forecasts = ranks.decide(lambda: _plan(config, data, Hardware.configured(cards, config), tokenizer_size))
+    return layout, MemoryWatch(config, forecasts[ranks.rank], model.device, ranks)
 
-    def loader_for(rows: Any, micro_batches_per_step: int) -> PipelineDataLoader:
-        return PipelineDataLoader(
-            rows,
-            config,
-            micro_batches_per_step=micro_batches_per_step,
-            packed=model.packs_rows,
-            share_prefixes=model.shares_prefixes(data.longest_sequence),
-        )
 
-    layout = _balanced_layout(config, model, loader_for(data.train, SAMPLED_MICRO_BATCHES), ranks.world_size)
+def _plan(config: Config, data: PreparedData, hardware: Hardware, tokenizer_size: int) -> tuple[Layout, list[Forecast]]:
+    planner = Planner(data, hardware, tokenizer_size)
+    plan = planner.plan(config)
+    if not plan.fits and config.check_memory:
+        lines = [*Report.of(planner, plan).verdict(), "To try it as it is, set check_memory = false."]
+        raise UserError("\n".join(lines))
+    if not plan.fits:
+        logger.warning("%s Going on, because check_memory = false.", shortfall(plan))
+    stages = hardware.stages_of_ranks(plan.costs.stages, config.use_column_major_topology)
+    return plan.layout, Forecast.for_ranks(plan, stages)
+
+
+def make_loaders(
+    config: Config, model: CausalLMPipe, data: PreparedData, layout: Layout
+) -> tuple[PipelineDataLoader, dict[str, PipelineDataLoader]]:
+    """The training loader, and each eval set's."""
     # Without a backward pass nothing piles up, so a long stretch costs no memory and keeps all stages busy.
     eval_stretch = (config.eval_gradient_accumulation_steps or 16 * layout.stages) * layout.replicas
     return (
-        layout,
-        loader_for(data.train, config.micro_batches_per_step(layout.replicas)),
-        {name: loader_for(rows, eval_stretch) for name, rows in data.evals.items()},
-    )
-
-
-def _balanced_layout(config: Config, model: CausalLMPipe, sampler: PipelineDataLoader, world_size: int) -> Layout:
-    stages, layer_count = int(config.pipeline_stages), model.skeleton.layer_count
-    stage_layers = config.stage_layers
-    if stage_layers is None:
-        sequences = [sequence for row in next(sampler.steps()).rows for sequence in row.sequences]
-        tokens = sum(map(len, sequences))
-        costs = layer_costs(
-            model,
-            mean_length=sum(len(sequence) ** 2 for sequence in sequences) / tokens,
-            trained_share=sum(sequence.trained_tokens for sequence in sequences) / tokens,
-            recomputes=bool(config.activation_checkpointing),
-        )
-        stage_layers = balance_work(costs, stages)
-    if stage_layers is None:
-        raise UserError(f"pipeline_stages = {stages} is too many for a model of {layer_count} layers.")
-    if sum(stage_layers) != layer_count or 0 in stage_layers[1:-1]:
-        raise UserError(
-            f"stage_layers = {list(stage_layers)} must add up to the model's {layer_count} layers, "
-            "with at least one on each stage between the first and the last."
-        )
-    return Layout(
-        stage_layers, stage_layers if config.activation_checkpointing else (0,) * stages, world_size // stages
+        make_loader(config, model, data, data.train, config.micro_batches_per_step(layout.replicas)),
+        {name: make_loader(config, model, data, rows, eval_stretch) for name, rows in data.evals.items()},
     )
 
 
@@ -71,16 +56,19 @@ def describe(model: CausalLMPipe, layout: Layout) -> dict[str, Any]:
     trainable = sum(parameter.numel() for parameter in set(model.trainable.parameters.values()))
     dtype = str(model.dtype).removeprefix("torch.")
     logger.info(
-        "Loading %s in %s on %s: layers %s by stage, %d replica%s, %s; %s parameters train.",
+        "Loading %s in %s on %s: layers %s by %s, %d replica%s, %s; %s parameters train.",
         model.config.model,
         dtype + (", quantized," if model.config.is_quantized else ""),
         model.device.type.upper(),
         " + ".join(map(str, layout.stage_layers)),
+        "chunk (DualPipeV)" if layout.schedule == "dualpipev" else "stage",
         layout.replicas,
         "s" * (layout.replicas > 1),
         model.attention.name,
         f"{trainable:,}",
     )
+    if model.config.activation_checkpointing == "auto":
+        logger.info("Recomputing %s of those layers.", " + ".join(map(str, layout.recomputed_layers)))
     return {
         **asdict(layout),
         "pipeline_stages": layout.stages,

@@ -10,7 +10,7 @@ from lorapipe.launch.member import Member
 from lorapipe.models import ModelExport, check_model, open_model
 from lorapipe.reporting import Reporter
 from lorapipe.saver import Saver, find_resume
-from lorapipe.trainer.arranging import arrange, describe
+from lorapipe.trainer.arranging import arrange, describe, make_loaders
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.reference import ReferenceCache
 from lorapipe.trainer.scoring import Scorer
@@ -37,17 +37,20 @@ def train(
     with ranks.together():
         special_tokens = {token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids}
         model = open_model(config, start_device(), tokenizer_size=len(tokenizer), special_tokens=special_tokens)
-    layout, loader, eval_loaders = arrange(config, model, data, ranks)
+    layout, memory = arrange(config, model, data, ranks, len(tokenizer))
+    loader, eval_loaders = make_loaders(config, model, data, layout)
     if ranks.is_main:
         print_summary(data, loader)
     resolved = describe(model, layout)
-    engine = make_engine(model, layout, config, ranks, member.progress)
+    with memory.explaining():
+        engine = make_engine(model, layout, config, ranks, member.progress)
     member.name_stage(engine.stage)
 
     reference = ReferenceCache(config, model, ranks)
     scorer = Scorer(config, model, engine, ranks, reference.look_up, data.longest_sequence, quantiles)
     # Now, while the model is still as it was at step 0: the saver restores a resumed run's weights.
-    reference.fill(scorer, engine, loader.steps(start), eval_loaders.values())
+    with memory.explaining():
+        reference.fill(scorer, engine, loader.steps(start), eval_loaders.values())
     total_steps = loader.total_steps(start)
     stepper = Stepper(config, engine, scorer, ranks, LearningRate(config, total_steps, loader.steps_per_epoch))
     saver = Saver(
@@ -70,12 +73,14 @@ def train(
         reporter = Reporter(config, saver.folder, is_main=ranks.is_main, start_step=start.step, total_steps=total_steps)
         evaluator = Evaluator(config, engine, scorer, eval_loaders, reporter)
         evaluator.warn_if_costly(loader, total_steps)
-        with reporter, member.watching():
+        with reporter, member.watching(), memory.explaining():
             if start.step == 0 and config.eval_before_first_step and eval_loaders:
                 saver.note_eval(0, evaluator.run(0))
             for step in loader.steps(start):
                 metrics = stepper.train(step, detailed=reporter.logs(step))
                 reporter.train_step(step, metrics)
+                if step.number == start.step + 1:
+                    memory.compare(has_optimizer_state=resume is not None and config.load_optimizer_states)
                 if evaluator.is_due(step):
                     saver.note_eval(step.number, evaluator.run(step.number))
                 if saver.after_step(step, metrics.scalars):

@@ -1,0 +1,233 @@
+"""The model's real layers on the meta device, where they hold no weights and compute nothing but shapes."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+
+from lorapipe.collation import TokenBatch, collate
+from lorapipe.config import Config
+from lorapipe.engine.running import LayerRunner
+from lorapipe.launch.voice import muted
+from lorapipe.layout import Layout
+from lorapipe.models import open_model
+from lorapipe.models.attention import Scoring, SpanAttention, flash_can_run
+from lorapipe.models.frozen import FrozenWeight
+from lorapipe.models.layers import Predictions
+from lorapipe.models.offload import HostWeight
+from lorapipe.models.quantization import Quantizer, hqq_settings
+from lorapipe.planner.hardware import Hardware
+from lorapipe.planner.tracing import Trace
+from lorapipe.planner.workload import Shape
+
+META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A layer's, in bytes."""
+
+    frozen: int
+    offloaded: int
+    """On the host, and on the device while the layer runs."""
+    trained: int
+    largest_trained: int
+
+
+@dataclass(frozen=True)
+class Passes:
+    """One micro-batch through one layer. Sizes are in bytes and count the layer's input, but not its weights."""
+
+    kept: int
+    """From the forward pass to the backward pass."""
+    forward_peak: int
+    backward_peak: int
+    forward_seconds: float
+    backward_seconds: float
+
+
+@dataclass(frozen=True)
+class BatchBytes:
+    hidden: int
+    """What passes between two layers."""
+    indices: int
+    """Positions, targets and rotary tables, which a stage holds for all of a step's micro-batches."""
+
+
+class DryModel:
+    """Layers are numbered as in the pipeline. Only the first of each kind is built, and each figure is taken once."""
+
+    def __init__(self, config: Config, hardware: Hardware, tokenizer_size: int = 0) -> None:
+        with muted():  # The real model gives the notices.
+            self.model = model = open_model(_for_dry_run(config, hardware), META, tokenizer_size=tokenizer_size)
+        if model.attention.use_sdpa:
+            has_flash = hardware.has_flash and config.attn_implementation != "sdpa"
+            flash = varlen_attn if has_flash and flash_can_run(model.dtype, model.head_size) else None
+            model.attention = _FusedAttention(flash=flash, is_gpu=hardware.is_gpu)
+        self.speeds = hardware.speeds(model.dtype)
+        self.layer_count = model.skeleton.layer_count
+        self.first_trainable_layer = model.first_trainable_layer
+
+        firsts: dict[Hashable, int] = {}
+        self.kinds = tuple(firsts.setdefault(self._kind(index), index) for index in range(self.layer_count + 2))
+        """For each layer, the first one like it."""
+        specs = model.layer_specs()
+        self._layers = {index: specs[index].build().train() for index in firsts.values()}
+        self.weights = {index: _weights_of(layer) for index, layer in self._layers.items()}
+        embedding, head = (set(self._layers[index].parameters()) for index in (0, self.layer_count + 1))
+        self.tied = _weights_of(nn.ParameterList(embedding & head))
+        """Counted with both the embedding and the head."""
+        trained = list(model.trainable_parameters().values())
+        self.trained_dtype = trained[0].dtype
+        for parameter in trained:
+            parameter.grad = torch.empty_like(parameter)
+
+        self._batches: dict[Shape, tuple[TokenBatch, BatchBytes]] = {}
+        self._passes: dict[Hashable, Passes] = {}
+
+    def batch_bytes(self, shape: Shape) -> BatchBytes:
+        return self._batch(shape)[1]
+
+    def can_recompute(self, index: int) -> bool:
+        return max(1, self.first_trainable_layer) <= index <= self.layer_count
+
+    def passes(
+        self, index: int, shape: Shape, *, recomputed: bool = False, logged: bool = False, trains: bool = True
+    ) -> Passes:
+        """On a step that is `logged`, the head also takes statistics."""
+        key = self.kinds[index], shape, recomputed and self.can_recompute(index), logged and index > self.layer_count
+        if (key, trains) not in self._passes:
+            with torch.set_grad_enabled(trains):
+                self._passes[key, trains] = self._trace(*key)
+        return self._passes[key, trains]
+
+    def _trace(self, index: int, shape: Shape, recomputed: bool, logged: bool) -> Passes:
+        model, layer = self.model, self._layers[index]
+        batch = replace(self._batch(shape)[0], wants_statistics=logged)
+        layout = Layout((self.layer_count,), (self.layer_count * recomputed,), replicas=1)
+        runner = LayerRunner(model.config, layout, self.first_trainable_layer)
+        model.loader.prefetcher.prefetch([weight for weight in _stored(layer) if isinstance(weight, HostWeight)])
+        with Trace(self.speeds, batch.spans) as trace:
+            needs_gradient = index > self.first_trainable_layer and torch.is_grad_enabled()
+            inputs = model.empty_activations(batch) if index else ()
+            # Autograd would keep a leaf alive, where the input of a layer in the middle of a stage may be freed.
+            inputs = tuple(_Source.apply(tensor, _ANCHOR) if needs_gradient else tensor for tensor in inputs)
+            trace.lap()
+            outputs = runner(layer, index, inputs, batch)
+            if isinstance(outputs, Predictions):
+                outputs = (outputs.log_probs, *(outputs.balancing_losses or ()))
+            loss = _Sink.apply(*outputs)
+            del inputs, outputs
+            kept = trace.live
+            forward_peak, forward_seconds = trace.lap()
+            if loss.requires_grad:
+                loss.backward()
+            backward_peak, backward_seconds = trace.lap()
+        return Passes(kept, forward_peak, backward_peak, forward_seconds, backward_seconds)
+
+    def _batch(self, shape: Shape) -> tuple[TokenBatch, BatchBytes]:
+        if shape not in self._batches:
+            model = self.model
+            windows = model.config.sliding_window
+            window = max(windows) if isinstance(windows, tuple) else windows
+            batch = collate(
+                shape.micro_batch(), META, packed=model.packs_rows, share_prefixes=shape.shared > 0, window=window
+            )
+            for layer_type in set(getattr(model.text_config, "layer_types", None) or [None]):
+                model.rope.tables(batch, layer_type)
+            tables = [table for pair in batch.rotary_tables.values() for table in pair]
+            indices = [value for value in (*vars(batch).values(), *vars(batch.spans).values()) if _is_meta(value)]
+            sizes = BatchBytes(_bytes(model.empty_activations(batch)), _bytes(tables + indices))
+            self._batches[shape] = batch, sizes
+        return self._batches[shape]
+
+    def _kind(self, index: int) -> Hashable:
+        """All that can make one layer's costs differ from another's."""
+        if not 0 < index < self.layer_count:  # The last decoder layer works for the trained tokens only.
+            return index
+        model, first = self.model, self.first_trainable_layer
+        quantizer, hqq = Quantizer(model.config, META, model.dtype), model.config.quantization.hqq
+        parts = []
+        for name, parameter in model.skeleton.decoder.layers[index - 1].named_parameters():
+            origin = model.trainable.origins.get(parameter, "").removesuffix(".weight")
+            stored_as = quantizer.applies_to(origin), hqq and str(hqq_settings(hqq, origin))
+            parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as))
+        layer_types = getattr(model.text_config, "layer_types", None)
+        return tuple(parts), layer_types and layer_types[index - 1], index >= first, index > first
+
+
+def _for_dry_run(config: Config, hardware: Hardware) -> Config:
+    dtype = config.model_weight_dtype or ("bfloat16" if hardware.is_gpu else "float32")
+    return config.model_copy(update={"model_weight_dtype": dtype})
+
+
+@dataclass(frozen=True)
+class _FusedAttention(SpanAttention):
+    """On the meta device SDPA falls back to whole score matrices, which neither a CPU nor a GPU makes."""
+
+    is_gpu: bool = False
+
+    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
+        if self.is_gpu:
+            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        elif scoring.dropout:
+            return super().sdpa(query, key, value, scoring, mask)
+        bias = None if mask is None else mask.to(query.dtype)
+        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(query, key, value, is_causal=mask is None, attn_mask=bias)[0]
+
+
+_ANCHOR = torch.empty(0, device=META, requires_grad=True)
+
+
+class _Source(torch.autograd.Function):
+    """Stands for the layers before."""
+
+    @staticmethod
+    def forward(ctx: Any, like: Tensor, anchor: Tensor) -> Tensor:
+        return torch.empty_like(like)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+class _Sink(torch.autograd.Function):
+    """Stands for the layers after: it keeps nothing, and makes the gradients only when the backward pass begins."""
+
+    @staticmethod
+    def forward(ctx: Any, *outputs: Tensor) -> Tensor:
+        ctx.forms = [(output.shape, output.dtype) for output in outputs]
+        return torch.empty((), device=META)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.empty(shape, dtype=dtype, device=META) for shape, dtype in ctx.forms)
+
+
+def _weights_of(layer: nn.Module) -> Weights:
+    frozen = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if not tensor.requires_grad]
+    offloaded: list[Tensor] = []
+    for weight in _stored(layer):
+        found = offloaded if isinstance(weight, HostWeight) else frozen
+        weight.moved(lambda tensor, found=found: found.append(tensor) or tensor)  # type: ignore[misc]
+    trained = [parameter.nbytes for parameter in layer.parameters() if parameter.requires_grad]
+    return Weights(_bytes(frozen), _bytes(offloaded), sum(trained), max(trained, default=0))
+
+
+def _stored(layer: nn.Module) -> Iterator[FrozenWeight]:
+    for module in layer.modules():
+        for value in vars(module).values():
+            if module is not layer:  # Which lists its offloaded weights a second time.
+                yield from (v for v in (value if isinstance(value, list) else [value]) if isinstance(v, FrozenWeight))
+
+
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_meta
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

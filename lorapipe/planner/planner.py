@@ -1,0 +1,103 @@
+"""Choosing among the layouts that a config leaves open."""
+
+from collections.abc import Hashable, Iterator
+
+from lorapipe.config import Config
+from lorapipe.dataloader import PipelineDataLoader, PreparedData, RowSet
+from lorapipe.errors import UserError
+from lorapipe.layout import Schedule
+from lorapipe.models import CausalLMPipe
+from lorapipe.planner.dry_model import DryModel
+from lorapipe.planner.hardware import Hardware
+from lorapipe.planner.plan import Plan, best_plan
+from lorapipe.planner.stage_costs import StageCosts
+from lorapipe.planner.updating import OptimizerCosts
+from lorapipe.planner.workload import Workload
+
+CLEARLY_FASTER = 0.97
+"""DualPipeV is taken where its step is under this share of 1F1B's."""
+SHORTEST_CHUNK_SECONDS = 0.02
+"""Below this, DualPipeV's second round of messages costs more than the simulation knows of."""
+
+
+def make_loader(
+    config: Config, model: CausalLMPipe, data: PreparedData, rows: RowSet, micro_batches_per_step: int
+) -> PipelineDataLoader:
+    return PipelineDataLoader(
+        rows,
+        config,
+        micro_batches_per_step=micro_batches_per_step,
+        packed=model.packs_rows,
+        share_prefixes=model.shares_prefixes(data.longest_sequence),
+    )
+
+
+class Planner:
+    """Plans a run, and variants of it that differ in how it is laid out, batched or stored."""
+
+    def __init__(self, data: PreparedData, hardware: Hardware, tokenizer_size: int = 0) -> None:
+        self.hardware, self._data, self._tokenizer_size = hardware, data, tokenizer_size
+        self._dry_models: dict[Hashable, DryModel] = {}
+        self._workloads: dict[Hashable, Workload] = {}
+        self._optimizers: dict[str, OptimizerCosts] = {}
+
+    def plan(self, config: Config) -> Plan:
+        """The fastest plan that fits, or else the one that comes nearest."""
+        plans = []
+        for stages, schedule in self._arrangements(config):
+            costs = self.costs(config, stages, schedule)
+            is_wanted = schedule == "1f1b" or config.pipeline_schedule == "dualpipev" or _suits_dualpipev(costs)
+            if is_wanted and (plan := best_plan(costs)):
+                plans.append(plan)
+        if not plans:
+            schedule_note = " under DualPipeV" * (config.pipeline_schedule == "dualpipev")
+            raise UserError(
+                f"pipeline_stages = {config.pipeline_stages} is too many{schedule_note} for a model of "
+                f"{costs.dry.layer_count} layers."
+            )
+        fitting = [plan for plan in plans if plan.fits]
+        if len(fitting) < 2:
+            return min(plans, key=lambda plan: plan.fullness)
+        return min(
+            fitting, key=lambda plan: plan.step_seconds / (1 if plan.costs.schedule == "1f1b" else CLEARLY_FASTER)
+        )
+
+    def costs(self, config: Config, stages: int, schedule: Schedule, workload: Workload | None = None) -> StageCosts:
+        """`workload` replaces the data's."""
+        dry = self._dry_model(config)
+        if config.optimizer.type not in self._optimizers:
+            self._optimizers[config.optimizer.type] = OptimizerCosts.of(config, dry.trained_dtype)
+        optimizer = self._optimizers[config.optimizer.type]
+        workload = workload or self._workload(config, dry)
+        return StageCosts(config, dry, optimizer, workload, self.hardware, stages, schedule)
+
+    def _arrangements(self, config: Config) -> Iterator[tuple[int, Schedule]]:
+        ranks, asked = len(self.hardware.cards), config.pipeline_schedule
+        counts = [count for count in range(1, ranks + 1) if ranks % count == 0]
+        for stages in counts if config.pipeline_stages == "auto" else [config.pipeline_stages]:
+            can_fold = stages > 1 and not config.stage_layers
+            if asked != "dualpipev" or not can_fold:
+                yield stages, "1f1b"
+            if asked != "1f1b" and can_fold:
+                yield stages, "dualpipev"
+
+    def _dry_model(self, config: Config) -> DryModel:
+        key = config.load_in_4bit, config.quantization.model_dump_json(), str(config.offload_mlp_to_cpu)
+        if key not in self._dry_models:
+            self._dry_models[key] = DryModel(config, self.hardware, self._tokenizer_size)
+        return self._dry_models[key]
+
+    def _workload(self, config: Config, dry: DryModel) -> Workload:
+        key, data = (config.micro_batch_size_per_gpu, config.batch_size_tokens), self._data
+        if key not in self._workloads:
+            train, *evals = (
+                make_loader(config, dry.model, data, rows, 1) for rows in (data.train, *data.evals.values())
+            )
+            self._workloads[key] = Workload.of(train, evals)
+        return self._workloads[key]
+
+
+def _suits_dualpipev(costs: StageCosts) -> bool:
+    if min(costs.micro_batches, costs.dry.layer_count) < costs.chunk_count:
+        return False
+    return sum(costs.seconds(costs.dry.kinds, 0)) >= SHORTEST_CHUNK_SECONDS * costs.chunk_count

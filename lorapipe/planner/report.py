@@ -1,0 +1,191 @@
+"""A plan for people, as a table with bars, and for programs, as JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from lorapipe.planner.advice import Remedy, find_remedies, longest_sequence
+from lorapipe.planner.hardware import GIB
+from lorapipe.planner.plan import Plan
+from lorapipe.planner.planner import Planner
+from lorapipe.planner.stage_costs import Memory, StageLoad
+
+BAR_WIDTH = 50
+PARTS = dict(
+    zip(
+        (field.name for field in fields(Memory)),
+        zip("WAGOaxH", ("blue", "green", "yellow", "magenta", "cyan", "bright_black", "red"), strict=True),
+        strict=True,
+    )
+)
+"""Each part of the memory, with its letter and colour in the bars."""
+
+
+@dataclass(frozen=True)
+class Report:
+    plan: Plan
+    longest_sequence: int
+    remedies: list[Remedy]
+
+    @classmethod
+    def of(cls, planner: Planner, plan: Plan) -> "Report":
+        return cls(plan, longest_sequence(planner, plan), [] if plan.fits else find_remedies(planner, plan))
+
+    def to_json(self) -> dict[str, Any]:
+        plan, costs = self.plan, self.plan.costs
+        return {
+            "fits": plan.fits,
+            "stages": [self._stage_json(stage, load) for stage, load in enumerate(plan.loads)],
+            "replicas": costs.replicas,
+            "schedule": costs.schedule,
+            "chunk_layers": plan.split,
+            "micro_batches": costs.micro_batches,
+            "largest_micro_batch": asdict(costs.workload.largest),
+            "host_gib": plan.host_bytes / GIB,
+            "idle_share": _mean_idle_share(plan),
+            "longest_sequence": self.longest_sequence,
+            "step_seconds": plan.step_seconds,
+            "epoch_seconds": plan.epoch_seconds,
+            "assumed_speeds": asdict(costs.dry.speeds),
+            "remedies": [
+                {
+                    "set": remedy.keys,
+                    "epoch_seconds": remedy.plan.epoch_seconds,
+                    "changes_numbers": remedy.changes_numbers,
+                }
+                for remedy in self.remedies
+            ],
+        }
+
+    def _stage_json(self, stage: int, load: StageLoad) -> dict[str, Any]:
+        plan = self.plan
+        return {
+            "layers": sum(plan.split[chunk] for chunk in plan.layout.chunks_of(stage)),
+            "recomputed_layers": sum(load.recomputed),
+            "micro_batches_in_flight": load.in_flight,
+            "peak_gib": load.memory.total / GIB,
+            **{f"{part}_gib": size / GIB for part, size in asdict(load.memory).items()},
+            "card_gib": plan.costs.cards[stage].memory / GIB,
+            "headroom_gib": (load.room - load.memory.total) / GIB,
+            "host_gib": load.host / GIB,
+            "idle_share": plan.simulation.idle_shares[stage],
+        }
+
+    def __rich__(self) -> RenderableType:
+        bars = [_bar(stage, load) for stage, load in enumerate(self.plan.loads)]
+        lines = [*self._facts(), "", *self.verdict()]
+        return Group(Text(self._title()), self._table(), *bars, Text(), Text("\n".join(lines)))
+
+    def _title(self) -> str:
+        costs, largest = self.plan.costs, self.plan.costs.workload.largest
+        dtype = str(costs.dry.model.dtype).removeprefix("torch.")
+        return (
+            f"{costs.config.model} in {dtype}{', quantized' * costs.dry.model.config.is_quantized}: "
+            f"{_count(costs.stages, 'stage')} x {_count(costs.replicas, 'replica')} on "
+            f"{'GPUs' if costs.cards[0].is_gpu else 'the CPU'}, {costs.schedule}.\nEach replica runs "
+            f"{_count(costs.micro_batches, 'micro-batch', 'es')} a step, of up to {largest.tokens:,} tokens."
+        )
+
+    def _table(self) -> Table:
+        plan, loads = self.plan, self.plan.loads
+        unit, scale = _unit(max(load.memory.total for load in loads))
+        table = Table(f"predicted, {unit}", box=box.SIMPLE_HEAD)
+        for stage in range(len(loads)):
+            table.add_column(f"stage {stage}", justify="right")
+
+        def add_sizes(label: str | Text, sizes: list[float], **options: Any) -> None:
+            table.add_row(label, *(f"{size / scale:,.2f}" for size in sizes), **options)
+
+        chunks = [plan.layout.chunks_of(stage) for stage in range(len(loads))]
+        table.add_row("layers", *("+".join(str(plan.split[chunk]) for chunk in own) for own in chunks))
+        table.add_row("recomputed", *("+".join(map(str, load.recomputed)) for load in loads))
+        table.add_row("in flight", *(str(load.in_flight) for load in loads), end_section=True)
+        for part, (letter, colour) in PARTS.items():
+            add_sizes(Text.assemble((letter, colour), f" {part}"), [getattr(load.memory, part) for load in loads])
+        add_sizes("peak", [load.memory.total for load in loads], style="bold", end_section=True)
+        add_sizes("card", [card.memory for card in plan.costs.cards])
+        add_sizes("reserved", [card.memory - card.room for card in plan.costs.cards])
+        add_sizes("headroom", [load.room - load.memory.total for load in loads], style="bold")
+        table.add_row("idle", *(f"{share:.0%}" for share in plan.simulation.idle_shares))
+        return table
+
+    def _facts(self) -> Iterator[str]:
+        plan, speeds = self.plan, self.plan.costs.dry.speeds
+        if plan.costs.cards[0].is_gpu:
+            yield f"Host memory: {show_bytes(plan.host_bytes)} of tensors, over all ranks."
+        yield f"Idle share of the pipeline: {_mean_idle_share(plan):.0%}, simulated."
+        context = getattr(plan.costs.dry.model.text_config, "max_position_embeddings", None)
+        is_context = ", the model's whole context" * (self.longest_sequence == context)
+        longest = f"{self.longest_sequence:,} tokens{is_context}" if self.longest_sequence else "none"
+        yield f"Longest sequence that fits: {longest}."
+        yield (
+            f"Time, estimated: {_duration(plan.step_seconds)} a step, {_duration(plan.epoch_seconds)} for an epoch of "
+            f"{_count(plan.steps_per_epoch, 'step')}, without eval and saving.\n  It assumes that each rank does "
+            f"{speeds.operations / 1e12:g} TFLOP/s, reads its memory at {speeds.memory / 1e9:g} GB/s and sends "
+            f"{speeds.link / 1e9:g} GB/s."
+        )
+
+    def verdict(self) -> Iterator[str]:
+        plan, longest = self.plan, self.longest_sequence
+        if plan.fits:
+            yield "The run fits."
+            return
+        yield shortfall(plan)
+        options = [
+            f"{remedy} ({remedy.plan.epoch_seconds / plan.epoch_seconds:.2f}x the time"
+            f"{'; changes the numerics' * remedy.changes_numbers})"
+            for remedy in self.remedies
+        ]
+        if 0 < longest < plan.costs.workload.largest.longest:
+            budget = f" and batch_size_tokens = {longest}" * ((plan.costs.config.batch_size_tokens or 0) > longest)
+            options.append(f"sequence_len = {longest} on each dataset{budget} (cuts longer rows)")
+        yield "Any one of these lines makes it fit, cheapest first:" if options else "It needs more cards, or larger."
+        yield from (f"  {option}" for option in options)
+
+
+def shortfall(plan: Plan) -> str:
+    stage, load = max(enumerate(plan.loads), key=lambda item: item[1].fullness)
+    return (
+        f"The run does not fit: stage {stage} is predicted to need {show_bytes(load.memory.total)}, and its "
+        f"{show_bytes(plan.costs.cards[stage].memory)} leave room for {show_bytes(load.room)}."
+    )
+
+
+def show_bytes(size: float) -> str:
+    unit, scale = _unit(size)
+    return f"{size / scale:,.2f} {unit}"
+
+
+def _unit(size: float) -> tuple[str, int]:
+    return ("GiB", GIB) if size >= GIB else ("MiB", 2**20)
+
+
+def _bar(stage: int, load: StageLoad) -> Text:
+    """Its full width is the room on the card."""
+    bar, filled, total = Text(), 0, 0.0
+    for part, (letter, colour) in PARTS.items():
+        total += getattr(load.memory, part)
+        end = round(BAR_WIDTH * total / max(load.room, load.memory.total))
+        bar.append(letter * (end - filled), style=f"reverse {colour}")
+        filled = end
+    return Text.assemble(f"  stage {stage} |", bar, "." * (BAR_WIDTH - filled), f"| {load.fullness:4.0%}")
+
+
+def _mean_idle_share(plan: Plan) -> float:
+    return sum(plan.simulation.idle_shares) / plan.costs.stages
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{plural * (number != 1)}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in ("h", 3600), ("min", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.3g} s"

@@ -1,0 +1,273 @@
+"""From the costs of single layers to those of a stage: its memory at the fullest moment, and its time."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from lorapipe.config import Config
+from lorapipe.engine.deepspeed_subclasses import REDUCED_AT_ONCE
+from lorapipe.layout import Schedule
+from lorapipe.planner.dry_model import DryModel, Weights
+from lorapipe.planner.hardware import Hardware
+from lorapipe.planner.simulation import Moment, fullest_moments
+from lorapipe.planner.updating import OptimizerCosts
+from lorapipe.planner.workload import Workload
+
+Chunk = tuple[int, ...]
+"""Consecutive pipeline layers, each by its kind."""
+
+UPDATE_SWEEPS = 10
+"""How often an update reads or writes as many bytes as the trained weights have."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes on a stage's device at one moment."""
+
+    weights: float = 0
+    adapters: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    activations: float = 0
+    """Of all micro-batches in flight, with the buffers that they travel in."""
+    workspace: float = 0
+    """What the running layer, or the update, needs only while it runs."""
+    head: float = 0
+    """Its frozen matrix; and its logits, if that moment is the head's."""
+
+    @property
+    def total(self) -> float:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class StageLoad:
+    recomputed: tuple[int, ...]
+    """Decoder layers, in each of the stage's chunks."""
+    memory: Memory
+    """At its peak."""
+    first_step_peak: float
+    """The optimizer has no state before the first update."""
+    host: float
+    in_flight: int
+    room: float
+
+    @property
+    def fullness(self) -> float:
+        return self.memory.total / self.room
+
+
+class _Peak(NamedTuple):
+    """Of one micro-batch in one chunk."""
+
+    total: int
+    kept: int
+    gradients: int
+    is_at_head: bool
+
+
+class _Walk(NamedTuple):
+    """The largest micro-batch's way through a chunk and back."""
+
+    kept: int
+    on_host: int
+    forward: _Peak
+    backward: _Peak
+    first_backward: _Peak
+    """The step's first, in which the gradients come to be as the activations go."""
+
+
+class StageCosts:
+    """For one number of stages and one schedule."""
+
+    def __init__(
+        self,
+        config: Config,
+        dry: DryModel,
+        optimizer: OptimizerCosts,
+        workload: Workload,
+        hardware: Hardware,
+        stages: int,
+        schedule: Schedule,
+    ) -> None:
+        self.config, self.dry, self.workload, self.stages, self.schedule = config, dry, workload, stages, schedule
+        self.replicas = len(hardware.cards) // stages
+        self.chunk_count = stages * (2 if schedule == "dualpipev" else 1)
+        self.cards = hardware.smallest_cards(stages, config.use_column_major_topology)
+        in_step = min(config.micro_batches_per_step(self.replicas), workload.micro_batches)
+        self.micro_batches = -(-in_step // self.replicas)
+        """On each replica."""
+        self.slots = max(self.micro_batches, self.chunk_count if schedule == "dualpipev" else 1)
+        """The same with the fillers that the schedule needs."""
+        self._optimizer, self._head = optimizer, dry.layer_count + 1
+        # On a CPU the host's memory is the device's.
+        self._has_host = hardware.is_gpu
+        self._inputs_wait_on_host = hardware.is_gpu and config.activation_checkpointing in ("cpu", "unsloth")
+        self.load, self.seconds = cache(self._load), cache(self._seconds)
+        self._walk, self._weights = cache(self._walk_through), cache(self._weights_of)
+
+    def chunk(self, index: int, start: int, stop: int) -> Chunk:
+        """The chunk of that index, if it has these decoder layers."""
+        return self.dry.kinds[start + (index > 0) : stop + 1 + (index == self.chunk_count - 1)]
+
+    def update_seconds(self, chunks: tuple[Chunk, ...]) -> float:
+        trained, speeds = self._weights(sum(chunks, ())).trained, self.dry.speeds
+        return trained * (UPDATE_SWEEPS / speeds.memory + 2 * (1 - 1 / self.replicas) / speeds.link)
+
+    def _seconds(self, chunk: Chunk, recomputed: int) -> tuple[float, float]:
+        """Of the typical micro-batch's forward pass, and of its backward pass."""
+        dry, shape = self.dry, self.workload.typical
+        forward = backward = 0.0
+        for kind, is_recomputed in self._with_recomputation(chunk, recomputed):
+            passes, weights = dry.passes(kind, shape, recomputed=is_recomputed), dry.weights[kind]
+            moved = weights.offloaded + is_recomputed * self._inputs_wait_on_host * dry.batch_bytes(shape).hidden
+            if self.config.zero_stage == 3:
+                moved += (weights.frozen + weights.trained) * (self.replicas - 1) // self.replicas
+            forward += passes.forward_seconds + moved / dry.speeds.link
+            backward += passes.backward_seconds + (kind >= dry.first_trainable_layer) * moved / dry.speeds.link
+        return forward, backward
+
+    def _load(self, stage: int, chunks: tuple[Chunk, ...]) -> StageLoad:
+        """With the recomputation that the config asks for; for `'auto'`, the least that fits, or else all."""
+        counts = [sum(0 < kind < self._head for kind in chunk) for chunk in chunks]
+
+        def with_recomputed(layers: int) -> StageLoad:
+            # A stage's first chunk holds the most micro-batches, so a layer recomputed there frees the most.
+            first = min(layers, counts[0])
+            return self._load_with(stage, chunks, (first, layers - first)[: len(chunks)])
+
+        setting = self.config.activation_checkpointing
+        if setting != "auto":
+            return with_recomputed(sum(counts) if setting else 0)
+        if (load := with_recomputed(0)).fullness <= 1 or (load := with_recomputed(sum(counts))).fullness > 1:
+            return load
+        return with_recomputed(bisect_left(range(sum(counts)), True, key=lambda n: with_recomputed(n).fullness <= 1))
+
+    def _load_with(self, stage: int, chunks: tuple[Chunk, ...], recomputed: tuple[int, ...]) -> StageLoad:
+        resting, host = self._at_rest(sum(chunks, ()))
+        walks = [self._walk(chunk, count) for chunk, count in zip(chunks, recomputed, strict=True)]
+        moments = fullest_moments(self.schedule, self.stages, stage, self.slots)
+        passing = max((self._at(moment, resting, chunks, walks) for moment in moments), key=_total)
+        updating = self._at_update(resting, sum(chunks, ()))
+        in_flight = [
+            1 + max(moment.waiting[place] for moment in moments if moment.place == place)
+            for place in range(len(chunks))
+        ]
+        host += sum(walk.on_host * sum(self.workload.top_sizes[:n]) for walk, n in zip(walks, in_flight, strict=True))
+        return StageLoad(
+            recomputed,
+            memory=max(passing, updating, self._at_eval(resting, sum(chunks, ())), key=_total),
+            first_step_peak=max(passing.total - passing.optimizer, updating.total),
+            host=host,
+            in_flight=min(in_flight[0], self.micro_batches),
+            room=self.cards[stage].room,
+        )
+
+    def _at_rest(self, layers: Chunk) -> tuple[Memory, float]:
+        """What the device holds between steps, and what the host does."""
+        config, dry, weights = self.config, self.dry, self._weights(layers)
+        head = dry.weights[self._head].frozen * (self._head in layers)
+        frozen, host = weights.frozen - head, weights.offloaded
+        if not self._has_host:
+            frozen, host = frozen + host - dry.tied.frozen * (0 in layers and self._head in layers), 0
+        elif 0 in layers and dry.first_trainable_layer > 0 and config.zero_stage < 3:
+            frozen, host = frozen - dry.weights[0].frozen, host + dry.weights[0].frozen
+        state = weights.trained * self._optimizer.state / self._shards(1)
+        if self._has_host and config.optimizer.type.startswith("paged"):
+            state, host = 0, host + state
+        trained, shards = weights.trained / self._shards(3), self._shards(3)
+        # An offloaded layer's weights stay on the device until the next one's come. ZeRO-3 fetches a layer ahead.
+        visiting = max(dry.weights[kind].offloaded for kind in set(layers))
+        visiting += 2 * (shards > 1) * max(dry.weights[k].frozen + dry.weights[k].trained for k in set(layers))
+        memory = Memory(
+            weights=frozen / shards + trained * config.full_fine_tune,
+            adapters=trained * (not config.full_fine_tune),
+            optimizer=state,
+            workspace=visiting,
+            head=head / shards,
+        )
+        if config.zero_stage >= 2:  # It keeps float32 masters, gradients and moments, and a bucket for sending.
+            masters = weights.trained / dry.trained_dtype.itemsize * 4
+            bucket = min(masters, 4 * REDUCED_AT_ONCE)
+            memory = replace(memory, optimizer=3 * masters / self.replicas, workspace=visiting + bucket)
+        return memory, host
+
+    def _at(self, moment: Moment, resting: Memory, chunks: tuple[Chunk, ...], walks: list[_Walk]) -> Memory:
+        sizes, batch = self.workload.top_sizes, self.dry.batch_bytes(self.workload.largest)
+        walk = walks[moment.place]
+        is_first = moment.is_backward and not moment.has_gradients[moment.place]
+        peak = walk.first_backward if is_first else walk.backward if moment.is_backward else walk.forward
+        activations, gradients = peak.kept + batch.indices * sum(sizes[: self.micro_batches]), peak.gradients
+        for place, chunk in enumerate(chunks):
+            # DeepSpeed holds each micro-batch's input and output, and receives into a buffer at either end.
+            ends = batch.hidden * ((0 not in chunk) + (self._head not in chunk))
+            is_running = place == moment.place
+            waiting = sum(sizes[is_running : is_running + moment.waiting[place]])
+            activations += (walks[place].kept + ends) * waiting + ends * (1 + is_running)
+            gradients += self._weights(chunk).trained * moment.has_gradients[place]
+        scratch = peak.total - peak.kept - peak.gradients
+        return replace(
+            resting,
+            gradients=min(gradients, self._weights(sum(chunks, ())).trained) / self._shards(2),
+            activations=activations,
+            workspace=resting.workspace + scratch * (not peak.is_at_head),
+            head=resting.head + scratch * peak.is_at_head,
+        )
+
+    def _at_update(self, resting: Memory, layers: Chunk) -> Memory:
+        weights, optimizer = self._weights(layers), self._optimizer
+        scratch = optimizer.scratch_for_all * weights.trained / self._shards(1)
+        scratch += optimizer.scratch_for_largest * weights.largest_trained
+        if self.replicas > 1:
+            bucket = REDUCED_AT_ONCE * self.dry.trained_dtype.itemsize + weights.largest_trained
+            scratch = max(scratch, min(weights.trained, bucket))
+        return replace(resting, gradients=weights.trained / self._shards(2), workspace=resting.workspace + scratch)
+
+    def _at_eval(self, resting: Memory, layers: Chunk) -> Memory:
+        """Only an eval set with larger micro-batches than training has can be the peak."""
+        shape = self.workload.largest_eval
+        if shape is None or shape.tokens <= self.workload.largest.tokens:
+            return resting
+        scratch = max(self.dry.passes(kind, shape, logged=True, trains=False).forward_peak for kind in set(layers))
+        buffers = 3 * self.dry.batch_bytes(shape).hidden * ((0 not in layers) + (self._head not in layers))
+        return replace(resting, activations=buffers, workspace=resting.workspace + scratch)
+
+    def _walk_through(self, chunk: Chunk, recomputed: int) -> _Walk:
+        dry, shape = self.dry, self.workload.largest
+        gradients = sum(dry.weights[kind].trained for kind in chunk)
+        kept = on_host = 0
+        forward = backward = first_backward = _Peak(0, 0, 0, False)
+        for kind, is_recomputed in self._with_recomputation(chunk, recomputed):
+            passes, is_head = dry.passes(kind, shape, recomputed=is_recomputed, logged=True), kind == self._head
+            moved = min(passes.kept, dry.batch_bytes(shape).hidden) * is_recomputed * self._inputs_wait_on_host
+            own = kept + passes.kept - moved
+            forward = max(forward, _Peak(kept + passes.forward_peak, own, 0, is_head))
+            backward = max(backward, _Peak(kept + passes.backward_peak, own, 0, is_head))
+            # The layer's own gradients are among what its backward pass makes.
+            gradients -= dry.weights[kind].trained
+            made = max(passes.backward_peak + gradients, gradients + dry.weights[kind].trained)
+            first_backward = max(first_backward, _Peak(kept + made, own, gradients, is_head))
+            kept, on_host = own, on_host + moved
+        return _Walk(kept, on_host, forward, backward, first_backward)
+
+    def _with_recomputation(self, chunk: Chunk, recomputed: int) -> list[tuple[int, bool]]:
+        start = 0 if 0 in chunk else 1
+        return [(kind, n <= recomputed and self.dry.can_recompute(kind)) for n, kind in enumerate(chunk, start)]
+
+    def _weights_of(self, layers: Chunk) -> Weights:
+        each = [self.dry.weights[kind] for kind in layers]
+        twice = self.dry.tied.trained * (0 in layers and self._head in layers)
+        return Weights(
+            frozen=sum(weights.frozen for weights in each),
+            offloaded=sum(weights.offloaded for weights in each),
+            trained=sum(weights.trained for weights in each) - twice,
+            largest_trained=max(weights.largest_trained for weights in each),
+        )
+
+    def _shards(self, zero_stage: int) -> int:
+        return self.replicas if self.config.zero_stage >= zero_stage else 1
+
+
+def _total(memory: Memory) -> float:
+    return memory.total

@@ -1,0 +1,85 @@
+"""Watching torch's kernels go by, to count the memory that they hold and the time that they would take."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from lorapipe.collation import Spans
+from lorapipe.planner.hardware import Speeds
+
+aten = torch.ops.aten
+
+BACKWARD_ATTENTION = 2.5
+"""Fused attention makes five products on the way back, and two on the way there."""
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+
+
+class Trace(TorchDispatchMode):
+    """Counts the tensors that are made on one kind of device while it is entered, for as long as they live."""
+
+    def __init__(self, speeds: Speeds, spans: Spans | None = None, device_type: str = "meta") -> None:
+        super().__init__()
+        self._speeds, self._spans, self._device_type = speeds, spans, device_type
+        self.live = self._peak = 0
+        self._seconds = 0.0
+
+    def lap(self) -> tuple[int, float]:
+        """The peak bytes and the seconds since the last lap."""
+        result = self._peak, self._seconds
+        self._peak, self._seconds = self.live, 0.0
+        return result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func.is_view:
+            return result
+        inputs = list(self._own_tensors([*args, *kwargs.values()]))
+        old = {id(tensor.untyped_storage()) for tensor in inputs}
+        new = [tensor for tensor in self._own_tensors([result]) if id(tensor.untyped_storage()) not in old]
+        for storage in {tensor.untyped_storage() for tensor in new}:
+            self.live += storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
+        self._peak = max(self._peak, self.live)
+        if (inputs or new) and func.overloadpacket not in _ALLOCATIONS and func is not aten._unsafe_view.default:
+            speeds = self._speeds
+            self._seconds += max(
+                self._operations(func, args, result) / speeds.operations,
+                sum(tensor.nbytes for tensor in inputs + new) / speeds.memory,
+                speeds.kernel_seconds,
+            )
+        return result
+
+    def _free(self, size: int) -> None:
+        self.live -= size
+
+    def _own_tensors(self, values: Iterable[Any]) -> Iterator[Tensor]:
+        for value in values:
+            if isinstance(value, list | tuple):
+                yield from self._own_tensors(value)
+            elif isinstance(value, Tensor) and value.device.type == self._device_type:
+                yield value
+
+    def _operations(self, func: Any, args: Any, result: Any) -> float:
+        """torch's own formulas, but for attention, where they know neither the spans nor the causal mask."""
+        name = func.overloadpacket.__name__
+        if "_varlen_attn" in name or "flash_attention_for_cpu" in name:
+            is_backward = name.endswith("backward")
+            query, key = args[is_backward], args[is_backward + 1]
+            if "varlen" in name and self._spans:
+                lengths = zip(self._spans.query_lengths, self._spans.key_lengths, strict=True)
+                reach = sum(own * (keys - own / 2) for own, keys in lengths) / len(query)
+                window = next((value[0] for value in args if isinstance(value, list) and value[0] >= 0), reach)
+                reach = min(reach, window)
+            else:
+                reach = key.shape[2] / (2 if any(value is True for value in args) else 1)
+            return 4 * query.numel() * reach * (BACKWARD_ATTENTION if is_backward else 1)
+        if name.startswith("int8_") and "mm" in name:
+            return 2 * args[0].numel() * len(args[1])
+        formula = flop_registry.get(aten.addmm if name == "addmm_" else func.overloadpacket)
+        return formula(*args, out_val=result) if formula else 0
