@@ -30,7 +30,8 @@ def print_summary(data: PreparedData, loader: PipelineDataLoader) -> None:
             logger.warning("%s: %s", printable(selection.name), found)
             for message in selection.store.report.skipped[:1]:
                 logger.warning("The first that was skipped: %s", message)
-    logger.info("%s", _batches(loader))
+    for line in (*_dates(data), _batches(loader)):
+        logger.info("%s", line)
 
 
 def print_audit(data: PreparedData, loader: PipelineDataLoader) -> None:
@@ -50,7 +51,8 @@ def print_audit(data: PreparedData, loader: PipelineDataLoader) -> None:
         for line in _histogram(selection.facts("lengths").max(axis=1)):
             console.print(f"  {line}")
         console.print()
-    console.print(_batches(loader))
+    for line in (*_dates(data), _batches(loader)):
+        console.print(line)
 
 
 def print_samples(data: PreparedData, tokenizer: Any, count: int) -> None:
@@ -94,6 +96,11 @@ def _faults(selection: Selection, evals: dict[str, RowSet]) -> dict[str, int]:
         shared = np.isin(selection.facts("digest"), rows.facts("digest"))
         faults[f"rows shared with eval set {printable(name)}"] = len(np.unique(selection.rows[shared]))
     return faults
+
+
+def _dates(data: PreparedData) -> Iterator[str]:
+    for day in sorted({selection.store.report.template_date for selection in data.train.selections} - {""}):
+        yield f"The chat template writes a date. Without this cache, chat_template_date = {day} gives the same rows."
 
 
 def _batches(loader: PipelineDataLoader) -> str:

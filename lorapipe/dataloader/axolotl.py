@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
+from pydantic import Field, TypeAdapter, ValidationError
 
 from lorapipe.config.data_keys import DatasetEntry
 from lorapipe.dataloader.chat.named import NAMES, template_text
@@ -40,6 +41,7 @@ _KEYS = (
     *("chat_template", "chat_template_jinja", "message_property_mappings", "roles", *_COLUMNS, *_FIXED),
 )
 _FILE_LOADERS = ("json", "csv", "parquet", "arrow", "text")
+_SIZE: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, allow_inf_nan=False)])
 _USED = ("datasets", "val_set_size", "train_on_inputs", "chat_template", "chat_template_jinja")
 
 
@@ -62,8 +64,10 @@ def read_axolotl(entry: DatasetEntry, keep_templates: bool = True) -> AxolotlFil
     if not (isinstance(listed, list) and listed and all(isinstance(item, dict) for item in listed)):
         raise UserError(f"{path}: an Axolotl file needs a `datasets` list, each with a `path` and a `type`.")
     size = top.get("val_set_size")
-    if size is not None and not (isinstance(size, int | float) and size >= 0):
-        raise UserError(f"{path}: val_set_size must be a share or a number of rows, and is {size!r}.")
+    try:
+        size = None if size is None else _SIZE.validate_python(size)  # To YAML, 1e-2 is a string.
+    except ValidationError:
+        raise UserError(f"{path}: val_set_size must be a share or a number of rows, and is {size!r}.") from None
 
     sources = []
     for number, item in enumerate(listed, start=1):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -25,11 +24,12 @@ from lorapipe.dataloader.source import Source
 from lorapipe.dataloader.store import Store
 from lorapipe.dataloader.tokenizer import tokenizer_digest
 from lorapipe.errors import UserError
+from lorapipe.folders import cache_folder
 
 logger = logging.getLogger(__name__)
 
 # Raise it with any change to the stored form, or to the tokens that a row gets.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -44,8 +44,7 @@ class CacheEntry:
 
 class Cache:
     def __init__(self, cache_dir: str | None, tokenizer: Any) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._root = Path(cache_dir).expanduser() if cache_dir else home / "lorapipe"
+        self._root = cache_folder(cache_dir)
         self._tokenizer, self._tokenizer_digest = tokenizer, tokenizer_digest(tokenizer)
 
     def fetch(self, name: str, sources: Sequence[Source], rules: RowRules) -> CacheEntry:
@@ -54,7 +53,8 @@ class Cache:
         megatron = _megatron_indexes(readers[0]) if readers[0].is_megatron else ()
         content = _megatron_content(megatron) if megatron else [reader.content() for reader in readers]
         settings = [asdict(replace(source, path="")) for source in sources]
-        key = json.dumps([CACHE_VERSION, self._tokenizer_digest, content, settings, asdict(rules)], sort_keys=True)
+        parts = [CACHE_VERSION, self._tokenizer_digest, content, settings, asdict(rules)]
+        key = json.dumps(parts, sort_keys=True, default=str)
         entry = CacheEntry(self._root / xxhash.xxh3_128_hexdigest(key.encode()), megatron)
         if _is_whole(entry.folder):
             return entry

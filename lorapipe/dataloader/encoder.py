@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -48,6 +49,7 @@ class RowRules:
     overlong: str | None
     skip_bad_rows: bool
     max_rows: int | None
+    template_date: date | None = None
 
     @property
     def length(self) -> int:
@@ -74,6 +76,7 @@ class Encoder:
     def __init__(self, source: Source, rules: RowRules, tokenizer: Any) -> None:
         self.source, self.rules, self.tokenizer = source, rules, tokenizer
         self.shapes = ShapeReader(source)
+        self._day = rules.template_date or date.today()
 
     @cached_property
     def text_prefix(self) -> list[int]:
@@ -100,6 +103,7 @@ class Encoder:
             with self._reading(place, report):
                 if isinstance(example[0], Document):
                     documents += self._document(example[0], pieces[0][0], report)
+                    report.notes.update(note for part in parts if part for note in part.notes)
                 else:
                     sequences = [self._label(*each) for each in zip(example, parts, pieces, strict=True)]
                     if self._fit(sequences, shape == "pretokenized", report):
@@ -107,6 +111,8 @@ class Encoder:
                         builder = builders.get(len(example)) or builders.setdefault(len(example), BlockBuilder(place))
                         builder.add(index, [(each.input_ids, each.labels) for each in sequences], _identity(example))
                 report.shapes[shape] += 1
+        if any(isinstance(example[0], Conversation) for *_, example, _ in rows) and self._grammar.writes_date:
+            report.template_date = self._day.isoformat()
         report.unused_columns = sorted(self.shapes.unused_columns)
         return Encoded(report, [builder.build() for builder in builders.values()], documents)
 
@@ -131,7 +137,8 @@ class Encoder:
                 "Set chat_template to 'chatml', 'llama3', 'tulu', 'alpaca' or a .jinja file."
             )
         ends = [end for end in self.rules.limits.end_token_ids if 0 <= end < len(self.tokenizer)]
-        return Grammar(self.tokenizer, self.source.chat_template, frozenset(self.tokenizer.convert_ids_to_tokens(ends)))
+        end_tokens = frozenset(self.tokenizer.convert_ids_to_tokens(ends))
+        return Grammar(self.tokenizer, self.source.chat_template, end_tokens, self._day)
 
     def _render(self, part: Document | Completion | Conversation | Tokens) -> Rendered | None:
         match part:
@@ -149,6 +156,8 @@ class Encoder:
                 return None
         if not is_unicode(rendered.text):
             raise BadRowError("the text holds half of a surrogate pair, which is no character")
+        if "\0" in rendered.text or "\x1b" in rendered.text:
+            rendered.notes.append("rows with NUL characters or terminal escape codes")
         return rendered
 
     def _tokenize(self, texts: list[str]) -> list[Any]:
@@ -174,8 +183,9 @@ class Encoder:
 
     def _label(self, part: Any, rendered: Rendered | None, tokenized: Any) -> _Sequence:
         if rendered is None:
+            given_ids = self._known(part.input_ids, "the token id")
             self._known(part.labels[part.labels != IGNORED], "the label")
-            return _Sequence(self._known(part.input_ids, "the token id"), part.labels.astype(np.int32))
+            return _Sequence(given_ids, part.labels.astype(np.int32))
         ids, encoding = tokenized
         prefix = self.text_prefix if isinstance(part, Completion) else []
         prefix = [] if ids[: len(prefix)] == prefix else prefix

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lorapipe.dataloader.packing import pack, pack_padded
 from lorapipe.dataloader.rows import Numbers
 
-# Checkpoints record it. Raise it with any change that moves a row to another micro-batch.
+# Checkpoints record it. Raise it with any change, here or in `packing` or `prefixes`, that moves a row.
 PLAN_VERSION = 1
+_SORTED_MICRO_BATCHES = 128
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Budget:
     """Wins over `rows`."""
     packed: bool = True
     group_by_length: bool = False
+    shares_prefixes: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Sharing:
     group: Numbers
     """From 1; 0 is no group."""
     group_prefix: Numbers
+
+    @classmethod
+    def none(cls, rows: int) -> "Sharing":
+        return cls(*np.zeros((3, rows), np.int64))
 
 
 @dataclass(frozen=True)
@@ -66,9 +73,17 @@ class Plan:
         shifts = np.repeat(self.bounds[indices] - (np.cumsum(sizes) - sizes), sizes)
         return Plan.of_sizes(self.order[np.arange(len(shifts)) + shifts], sizes)
 
+    @property
+    def places(self) -> Numbers:
+        """In plan order, each row's place within its micro-batch."""
+        return np.arange(len(self.order)) - np.repeat(self.bounds[:-1], self.sizes)
+
     def sums(self, values: Numbers) -> Numbers:
         """`values` are in plan order."""
         return np.add.reduceat(values, self.bounds[:-1])
+
+    def maxima(self, values: Numbers) -> Numbers:
+        return np.maximum.reduceat(values, self.bounds[:-1])
 
 
 class _Shuffler:
@@ -77,15 +92,28 @@ class _Shuffler:
     def __init__(self, seed: int | None) -> None:
         self._bits = None if seed is None else np.random.PCG64(seed)
 
+    def keys(self, count: int) -> NDArray[np.uint64]:
+        return np.arange(count, dtype=np.uint64) if self._bits is None else self._bits.random_raw(count)
+
     def permutation(self, count: int) -> Numbers:
-        return np.arange(count) if self._bits is None else np.argsort(self._bits.random_raw(count))
+        return np.argsort(self.keys(count))
+
+
+def _in_waves(indices: Numbers, costs: Numbers) -> Numbers:
+    """Sort stretches of the list by cost, falling and rising in turn, so that any slice holds micro-batches alike."""
+    stretches = max(-(-len(indices) // _SORTED_MICRO_BATCHES), 2)
+    stretch = np.arange(len(indices)) * stretches // len(indices)
+    return indices[np.lexsort((np.where(stretch % 2, 1, -1) * costs[indices], stretch))]
 
 
 class Planner:
+    """Under a row budget, neither `packed` nor `shares_prefixes` moves a row, so neither changes what a run learns."""
+
     def __init__(self, lengths: Numbers, budget: Budget, sharing: Sharing | None = None) -> None:
         """`lengths` has two columns; the second is 0 unless the row is a preference pair."""
         self._lengths, self._budget = lengths, budget
-        self._sharing = sharing or Sharing(*np.zeros((3, len(lengths)), np.int64))
+        plans_for_sharing = budget.shares_prefixes or budget.tokens is None
+        self._sharing = sharing if sharing and plans_for_sharing else Sharing.none(len(lengths))
         self._longest, self._tokens = np.maximum(*lengths.T), np.add(*lengths.T)
         self._widths = 1 + (lengths[:, 1] > 0)
         self._own_cost = self._tokens - self._sharing.pair_prefix - self._sharing.group_prefix
@@ -103,15 +131,23 @@ class Planner:
         else:
             plan = self._by_tokens(rows, self._budget.tokens)
         indices = shuffler.permutation(len(plan))
+        if self._budget.tokens is None and self._budget.group_by_length:
+            indices = _in_waves(indices, plan.sums(self._tokens[plan.order]))
         if largest_first:
-            longest = np.maximum.reduceat(self._longest[plan.order], plan.bounds[:-1])
-            keys = (plan.sums(self._tokens[plan.order]), longest, self.costs(plan))
-            largest = np.lexsort(keys)[-1]
-            indices = np.concatenate([[largest], indices[indices != largest]])
+            largest = self._largest(plan)
+            indices = np.concatenate([largest, indices[~np.isin(indices, largest)]])
         return plan.reordered(indices)
 
     def computed_lengths(self, plan: Plan) -> Numbers:
-        """In plan order. The first row of a group in each micro-batch computes the group's prefix for all."""
+        """In plan order."""
+        return self._shared_lengths(plan) if self._budget.shares_prefixes else self._lengths[plan.order]
+
+    def costs(self, plan: Plan) -> Numbers:
+        """The tokens that each micro-batch computes, padding included."""
+        return plan.sums(np.add(*self.computed_lengths(plan).T)) if self._budget.packed else self._padded_costs(plan)
+
+    def _shared_lengths(self, plan: Plan) -> Numbers:
+        """The first row of a group in each micro-batch computes the group's prefix for all."""
         lengths = self._lengths[plan.order]
         lengths[:, 1] -= self._sharing.pair_prefix[plan.order]
         if (group := self._sharing.group[plan.order]).any():
@@ -121,15 +157,20 @@ class Planner:
             lengths[:, 0] -= saved
         return lengths
 
-    def costs(self, plan: Plan) -> Numbers:
-        """The tokens that each micro-batch computes, padding included."""
-        if self._budget.packed:
-            return plan.sums(np.add(*self.computed_lengths(plan).T))
-        return plan.sums(self._widths[plan.order]) * np.maximum.reduceat(self._longest[plan.order], plan.bounds[:-1])
+    def _padded_costs(self, plan: Plan) -> Numbers:
+        return plan.sums(self._widths[plan.order]) * plan.maxima(self._longest[plan.order])
 
-    def _groups(self, rows: Numbers) -> Plan:
-        """The rows of each group in the order given, and each row of no group on its own."""
-        group = self._sharing.group[rows]
+    def _largest(self, plan: Plan) -> list[int]:
+        """Under a row budget, the largest with shared prefixes, without them, and padded. Mostly these are one."""
+        tokens, longest = plan.sums(self._tokens[plan.order]), plan.maxima(self._longest[plan.order])
+        if self._budget.tokens is None:
+            measures = [plan.sums(np.add(*self._shared_lengths(plan).T)), tokens, self._padded_costs(plan)]
+        else:
+            measures = [self.costs(plan)]
+        return list(dict.fromkeys(int(np.lexsort((tokens, longest, costs))[-1]) for costs in measures))
+
+    def _groups(self, rows: Numbers, group: Numbers) -> Plan:
+        """The rows of each group in the order given, and each row of group 0 on its own."""
         first_of_group = np.zeros(group.max() + 1, np.int64)
         np.maximum.at(first_of_group, group, len(rows) - np.arange(len(rows)))
         rank = np.where(group > 0, len(rows) - first_of_group[group], np.arange(len(rows)))
@@ -137,39 +178,37 @@ class Planner:
         return Plan.of_sizes(rows[np.argsort(rank, kind="stable")], sizes[sizes > 0])
 
     def _by_rows(self, rows: Numbers, shuffler: _Shuffler) -> Plan:
-        size, group = self._budget.rows, self._sharing.group[rows]
-        in_commonest = group == np.argmax(np.bincount(group))
-        commonest = self._even_out(rows[in_commonest], shuffler)
-        groups = Plan(commonest, np.array([0, len(commonest)]))
-        if not in_commonest.all():
-            groups = Plan.joined([groups, self._groups(rows[~in_commonest])])
-        # Each group fills what micro-batches it can, and what is left of them all fills the rest.
-        place = np.arange(len(rows)) - np.repeat(groups.bounds[:-1], groups.sizes)
-        fills = place < np.repeat(groups.sizes // size * size, groups.sizes)
-        order = np.concatenate([groups.order[fills], groups.order[~fills]])
-        return Plan(order, np.append(np.arange(0, len(rows), size), len(rows)))
+        """Each group fills what micro-batches it can, and what is left of them all fills the rest."""
+        size = self._budget.rows
+        if size > 1:
+            rows = np.roll(rows, -int(np.argmax(self._longest[rows])))  # So that the longest row is not left over.
+            groups = self._groups(rows, self._sharing.group[rows] + 1)
+            filled = groups.sizes // size * size
+            fills = groups.places < np.repeat(filled, groups.sizes)
+            full = Plan.of_sizes(groups.order[fills], filled)
+            order = full.order if self._budget.group_by_length else self._even_out(full, shuffler)
+            rows = np.concatenate([order, groups.order[~fills]])
+        return Plan(rows, np.append(np.arange(0, len(rows), size), len(rows)))
 
-    def _even_out(self, rows: Numbers, shuffler: _Shuffler) -> Numbers:
-        """Give each micro-batch one row from each band of lengths, so that no stage waits long for another.
+    def _even_out(self, groups: Plan, shuffler: _Shuffler) -> Numbers:
+        """Give each micro-batch one row from each band of its group's lengths, so that no stage waits long for another.
 
         The longest rows of the bands stay together: they make the largest micro-batch, packed or padded.
         """
-        size = self._budget.rows
-        count = len(rows) // size
-        if size == 1 or count == 0 or self._budget.group_by_length:
-            return rows
-        rows = np.roll(rows, -int(np.argmax(self._longest[rows])))
-        full, rest = rows[: count * size], rows[count * size :]
-        bands = full[np.argsort(-self._longest[full], kind="stable")].reshape(size, count)
-        for band in bands:
-            band[1:] = band[1:][shuffler.permutation(count - 1)]
-        return np.concatenate([bands.T.ravel(), rest])
+        size, start = self._budget.rows, np.repeat(groups.bounds[:-1], groups.sizes)
+        rows = groups.order[np.lexsort((-self._longest[groups.order], start))]
+        band, rank = np.divmod(groups.places, np.repeat(groups.sizes // size, groups.sizes))
+        keys = np.zeros(len(rows), np.uint64)
+        keys[rank > 0] = shuffler.keys(int(np.count_nonzero(rank)))
+        order = np.empty_like(rows)
+        order[start + rank * size + band] = rows[np.lexsort((keys, start + band))]
+        return order
 
     def _by_tokens(self, rows: Numbers, capacity: int) -> Plan:
         if not self._sharing.group.any():
             return Plan.of_bins(rows, pack(self._own_cost[rows].tolist(), capacity))
         # Each group is packed into parcels that pay for its prefix once, and then the parcels are packed.
-        groups = self._groups(rows)
+        groups = self._groups(rows, self._sharing.group[rows])
         prefixes = self._sharing.group_prefix[groups.order[groups.bounds[:-1]]]
         own = self._own_cost[groups.order]
         fits = (groups.sums(own) + prefixes <= capacity) | (groups.sizes == 1)

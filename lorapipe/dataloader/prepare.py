@@ -84,7 +84,8 @@ def _tokenize(entry: DatasetEntry, config: Config, limits: ModelLimits, cache: C
         eval_size = eval_size if file.val_set_size is None else file.val_set_size
     elif Path(entry.dataset_path).suffix.lower() in (".yml", ".yaml"):
         raise UserError(f"{entry.dataset_path}: to read an Axolotl file, set dataset_type = 'axolotl'.")
-    rules = RowRules(limits, entry.sequence_len, overlong, entry.on_bad_row == "skip", entry.max_rows)
+    skips = entry.on_bad_row == "skip"
+    rules = RowRules(limits, entry.sequence_len, overlong, skips, entry.max_rows, config.chat_template_date)
     return _Tokenized(cache.fetch(str(entry.name), sources, rules), eval_size)
 
 

@@ -20,6 +20,8 @@ class Report:
     unused_columns: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """The place and the cause of the first few bad rows."""
+    template_date: str = ""
+    """The date that the chat template writes, if it writes one."""
 
     def add(self, other: "Report") -> None:
         self.read += other.read
@@ -31,3 +33,4 @@ class Report:
         self.stop_tokens.update(other.stop_tokens)
         self.unused_columns = sorted({*self.unused_columns, *other.unused_columns})
         self.skipped = (self.skipped + other.skipped)[:_EXAMPLES]
+        self.template_date = self.template_date or other.template_date

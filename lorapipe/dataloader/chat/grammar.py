@@ -3,7 +3,9 @@
 import json
 import re
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from lorapipe.dataloader.examples import BadRowError, Message
@@ -18,9 +20,12 @@ _CALL = {
     "content": "",
     "tool_calls": [{"type": "function", "function": {"name": "look_up", "arguments": {"word": _REPLIED}}}],
 }
+_TWO_CALLS = {**_CALL, "tool_calls": [*_CALL["tool_calls"]] * 2}
 _RESULT = {"role": "tool", "content": _FOLLOWED}
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A."}}, "required": ["word"]}
 _TOOLS = [{"type": "function", "function": {"name": "look_up", "description": _TOOL, "parameters": _PARAMETERS}}]
+
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 USE_A_TOOL_TEMPLATE = "Set chat_template = 'chatml' or 'llama3', which write them, or give a .jinja file that does"
 
@@ -33,6 +38,8 @@ class Opening:
     """All that the model is given when it generates."""
     certain: str
     """The start of that which every reply has. Earlier replies may lack the rest, such as an opened thought."""
+    earlier: str
+    """All that stands before the text of a plain reply in the middle of a conversation."""
 
 
 @dataclass(frozen=True)
@@ -45,21 +52,35 @@ class Closing:
 
 @dataclass(frozen=True)
 class _CallStyle:
-    arguments_as_text: bool = False
-    needs_ids: bool = False
+    arguments_as_text: bool
+    id_form: str
+    """For calls that have no id. Some templates want nine characters, and some write the id in place of the name."""
+
+
+_CALL_STYLES = [
+    _CallStyle(as_text, id_form)
+    for as_text in (False, True)
+    for id_form in ("", "c{count:08}", "functions.{name}:{count}")
+]
 
 
 class Grammar:
-    def __init__(self, tokenizer: Any, template: str | None, end_tokens: frozenset[str]) -> None:
-        self._tokenizer, self._template = tokenizer, template
+    def __init__(self, tokenizer: Any, template: str | None, end_tokens: frozenset[str], day: date) -> None:
+        self._tokenizer = tokenizer
+        # A tokenizer may hold a second template for rows with tools.
+        plain, for_tools = (tokenizer.get_chat_template(template, tools) for tools in (None, _TOOLS))
+        self._plain_template, self._tools_template = _on_day(plain, day), _on_day(for_tools, day)
+        self.writes_date = bool(_CLOCK.search(plain + for_tools))
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self.markers = frozenset(added)
         self._units = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>", r"\w+", r"(?s:.)"]))
         self._split: dict[str, list[str]] = {}
+        self._wants_parts = not self._writes(_USER) and self._writes(_in_parts(_USER))
         try:
             asked = _after(self.render([_USER]), _ASKED)
             self._end_tokens = end_tokens
             self._enders = end_tokens | set(self._markers_in(asked)[:1])
+            self._openers = set(self._markers_in(asked)) - self._enders
             self.after_user = self._opening([_USER], _ASKED, None)
             self.header = self.after_user.certain[self.shared(asked, self.after_user.certain) :].lstrip()
             self.text_closing = self._text_closing()
@@ -71,12 +92,7 @@ class Grammar:
             ) from None
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self._template, add_generation_prompt=prompt, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and fails in any way that one can.
-            raise BadRowError(f"the chat template fails with: {error}") from None
+        return self._apply([*map(_in_parts, messages)] if self._wants_parts else messages, tools, prompt)
 
     def shared(self, expected: str, text: str, at: int = 0) -> int:
         """How much of `expected` stands in `text` at that place, never ending inside a marker or a word."""
@@ -117,14 +133,35 @@ class Grammar:
 
     @cached_property
     def _call_style(self) -> _CallStyle:
-        for style in (_CallStyle(), _CallStyle(False, True), _CallStyle(True, False), _CallStyle(True, True)):
-            try:
-                text = self.render(_styled([_USER, _CALL, _RESULT, _LAST_REPLY], style), _TOOLS)
-            except BadRowError:
-                continue
-            if _REPLIED in text and _FOLLOWED in text and f"'word': '{_REPLIED}'" not in text:
-                return style
+        """The plainest style in which the template writes calls and results. It must tell results apart, if it can."""
+        for probe in ([_TWO_CALLS, _RESULT, _RESULT, _CALL, _RESULT], [_CALL, _RESULT]):
+            for style in _CALL_STYLES:
+                try:
+                    text = self.render(_styled([_USER, *probe, _LAST_REPLY], style), _TOOLS).rpartition(_ASKED)[2]
+                except BadRowError:
+                    continue
+                has_calls = "look_up" in text and _REPLIED in text and f"'word': '{_REPLIED}'" not in text
+                if has_calls and text.count(_FOLLOWED) >= probe.count(_RESULT):
+                    return style
         raise UserError(f"the row has tool calls, and the chat template leaves them out. {USE_A_TOOL_TEMPLATE}")
+
+    def _apply(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=self._tools_template if tools else self._plain_template,
+                add_generation_prompt=prompt,
+                tokenize=False,
+            )
+        except Exception as error:  # A template is a program, and fails in any way that one can.
+            raise BadRowError(f"the chat template fails with: {error}") from None
+
+    def _writes(self, question: Message) -> bool:
+        try:
+            return _ASKED in self._apply([question])
+        except BadRowError:
+            return False
 
     def _opening(self, before: list[Message], anchor: str, tools: list[Any] | None) -> Opening:
         unprompted = _after(self.render(before, tools), anchor)
@@ -137,10 +174,21 @@ class Grammar:
         if prompted == unprompted and inner[self.shared(prompted, inner) :].strip():
             # The template has no generation prompt, so all that comes before an earlier reply is its header.
             prompted = inner.rstrip(" ")
+        header_start = self.shared(unprompted, prompted)
+        if not prompted[header_start : self.shared(prompted, inner)].strip():
+            prompted = self._spaced_as(inner, prompted)
         certain = prompted[: min(self.shared(prompted, text) for text in (inner, *others))]
-        if len(certain) <= self.shared(unprompted, prompted) < len(prompted.rstrip()) and inner != certain:
+        if not certain[header_start:].strip() and prompted[header_start:].strip() and inner != certain:
             raise BadRowError(f"it prompts for a reply with {prompted!r}, but begins one with {inner!r}")
-        return Opening(prompted, certain)
+        return Opening(prompted, certain, inner)
+
+    def _spaced_as(self, written: str, prompted: str) -> str:
+        """Sloppy templates put other white space around a header in the prompt than in a conversation."""
+        units = [re.escape(unit) for unit in self._units.findall(prompted) if unit.strip()]
+        match = re.match("".join(rf"\s*{unit}" for unit in units), written)
+        if not match or written.startswith(prompted.rstrip()):
+            return prompted
+        return match.group() + prompted[len(prompted.rstrip()) :]
 
     def _text_closing(self) -> Closing:
         final, inner = self._closings([_USER, _REPLY, {"role": "user", "content": _FOLLOWED}], None)
@@ -149,6 +197,7 @@ class Grammar:
             return Closing((own.lstrip(),))  # A marker that this tokenizer spells in pieces.
         if self.header and (markers := self._markers_in(own)):
             # Without a header of its own, the template may be ending every conversation with a generation prompt.
+            markers = [marker for marker in markers if marker not in self._openers] or markers
             return Closing((next((marker for marker in markers if marker in self._end_tokens), markers[-1]),))
         last, within = self._stop_in(final), self._stop_in(inner)
         unwritten = inner[len(own) : inner.index(within) + len(within)] if within and not last else ""
@@ -170,6 +219,16 @@ class Grammar:
         return [unit for unit in self._units.findall(text) if unit in self.markers]
 
 
+def _on_day(template: str, day: date) -> str:
+    """With its clock stopped, so that a row's tokens do not depend on when it is read."""
+    return _CLOCK.sub(lambda call: f"{call[1]}{day.strftime(call[2])}{call[1]}", template)
+
+
+def _in_parts(message: Message) -> Message:
+    """Some templates of models that also see images read only this form."""
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
 def _after(text: str, word: str) -> str:
     if word not in text:
         raise BadRowError("it leaves out the text of a message")
@@ -180,12 +239,13 @@ def _styled(messages: list[Message], style: _CallStyle) -> list[Message]:
     """Calls as the template needs them. Results answer the calls before them in order, unless they say otherwise."""
     styled: list[Message] = []
     unanswered: list[dict[str, Any]] = []
+    counter = count()
     for message in messages:
         if "tool_calls" in message:
             calls = [dict(call) for call in message["tool_calls"]]
-            for number, call in enumerate(calls):
-                if style.needs_ids:
-                    call.setdefault("id", f"c{len(styled):05}{number:03}")
+            for call in calls:
+                if style.id_form:
+                    call.setdefault("id", style.id_form.format(name=call["function"]["name"], count=next(counter)))
                 if style.arguments_as_text:
                     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
                     call["function"] = {**call["function"], "arguments": arguments}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ ROLES = {
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _TRAINED = ("weight", "train", "training")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_TEXT_FIELD = re.compile(r"""["'](\w+)["']\s*:\s*["'](\w+)["']""")
 
 
 def as_text(value: Any, what: str) -> str:
@@ -78,9 +81,10 @@ class MessageReader:
         return messages
 
     def holds_messages(self, value: Any) -> bool:
+        """A reply may well be JSON itself, so text counts only if it names a speaker."""
         if isinstance(value, str):
-            start = value[:200].lstrip()
-            return start.startswith("[") and any(f'"{key}"' in start for key in self._role_keys + self._content_keys)
+            fields = _TEXT_FIELD.findall(value.casefold()) if _LIST_OF_OBJECTS.match(value) else ()
+            return any(key in self._role_keys and role in self._roles for key, role in fields)
         return isinstance(value, list | dict)
 
     def _message(self, turn: Any) -> Message:

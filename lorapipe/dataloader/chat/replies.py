@@ -61,8 +61,10 @@ class _Layout:
             if index in self.ends or "tool_calls" in message or not message["content"].strip():
                 continue
             if message["role"] != "system":
-                raise BadRowError(f"the chat template leaves out message {index + 1}, of role '{message['role']}'")
+                raise BadRowError(f"the chat template leaves out or cuts message {index + 1} ({message['role']})")
             self.notes.append("system messages that the template leaves out")
+        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+            self.notes.append("rows with an empty question")
         if any(marker in message["content"] for message in messages for marker in grammar.turn_markers):
             self.notes.append("rows whose text holds the template's own markers")
 
@@ -109,7 +111,11 @@ class _Layout:
         content, anchor = before["content"], self.ends[index - 1]
         for at in (anchor + len(content) - len(content.rstrip()), anchor):  # The template may trim the content.
             if not self.text[anchor:at].strip() and self.text.startswith(opening.certain, at):
-                return at + self.grammar.shared(opening.prompted, self.text, at)
+                given = self.grammar.shared(opening.prompted, self.text, at)
+                if given < len(opening.prompted) and self.text.startswith(opening.earlier, at):
+                    # No model goes on from a prompt that it was not given: this is the template's text, not a reply's.
+                    given = max(given, len(opening.earlier))
+                return at + given
 
         # The opening depends on this conversation, so ask for this very prompt.
         asked = [*self.messages[: index - 1], _tagged(index - 1, before, 0)[0]]
@@ -152,7 +158,8 @@ class _Layout:
             if call["function"]["name"] not in written:
                 raise BadRowError(f"the chat template leaves out a tool call of message {index + 1}")
         if index in self.ends and not start <= self.ends[index] <= end:
-            raise _unsure(f"it writes the text of message {index + 1} apart from the rest of that reply")
+            advice = "; it has no place for text beside a tool call" if "tool_calls" in message else ""
+            raise _unsure(f"it writes the text of message {index + 1} apart from the rest of that reply{advice}")
         if index not in self.ends and message["content"].strip():
             self.notes.append("replies whose text beside a tool call the template leaves out")
         elif not message["content"].strip() and "tool_calls" not in message:
@@ -161,6 +168,8 @@ class _Layout:
         reasoning = message.get("reasoning_content") or (thought.rpartition("<think>")[2] if is_inline else "")
         if reasoning.strip() not in written:
             self.notes.append("replies whose reasoning the template leaves out")
+        elif is_inline and written.count("</think>") > message["content"].count("</think>"):
+            self.notes.append("replies with a second thought in their text, which belongs in reasoning_content")
 
 
 def _tagged(index: int, message: Message, inset: int) -> tuple[Message, str]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lorapipe.dataloader.readers import tables
-from lorapipe.dataloader.readers.delimited import IsHeader, read_delimited
+from lorapipe.dataloader.readers.delimited import read_delimited
 from lorapipe.dataloader.readers.files import FORMATS, content_digest, find_files, format_of, open_text
 from lorapipe.dataloader.readers.json_rows import read_json
-from lorapipe.dataloader.readers.record import Record
+from lorapipe.dataloader.readers.record import IsHeader, Record
 from lorapipe.dataloader.readers.text import read_text
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
@@ -71,7 +71,7 @@ class Reader:
     def _read_file(self, path: Path, is_header: IsHeader) -> Iterator[Record]:
         match self._format(path):
             case "json":
-                return read_json(path)
+                return read_json(path, is_header)
             case "csv":
                 return read_delimited(path, is_header)
             case "parquet" | "arrow":

@@ -1,17 +1,15 @@
 """CSV and TSV. Every cell stays text."""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
-from lorapipe.dataloader.examples import BadRowError
+from lorapipe.dataloader.examples import BadRowError, excerpt
 from lorapipe.dataloader.readers.files import open_text
-from lorapipe.dataloader.readers.record import MAX_ROW_CHARACTERS, NOT_UTF8, TOO_LONG, Record, is_unicode
+from lorapipe.dataloader.readers.record import MAX_ROW_CHARACTERS, NOT_UTF8, TOO_LONG, IsHeader, Record, is_unicode
 from lorapipe.errors import UserError
-
-IsHeader = Callable[[Sequence[str]], bool]
 
 _HEADER_WITHIN_LINES = 30
 
@@ -25,11 +23,14 @@ def read_delimited(path: Path, is_header: IsHeader) -> Iterator[Record]:
             return
         above, delimiter = _find_header(top, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|", is_header)
         header = _cells(top[above], delimiter)
+        is_spaced = top[above].count(delimiter) == top[above].count(f"{delimiter} ") > 0
         names = [name for name in header if name]
         if len(set(names)) < len(names):
             raise UserError(f"{path}, line {above + 1}: two columns have one name: {names}.")
 
-        reader = csv.reader(chain(top[above + 1 :], lines), delimiter=delimiter, strict=True)
+        reader = csv.reader(
+            chain(top[above + 1 :], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+        )
         while True:
             place = f"{path}, line {above + reader.line_num + 2}"
             try:
@@ -56,9 +57,17 @@ def _find_header(top: list[str], delimiters: str, is_header: IsHeader) -> tuple[
     for number, line in enumerate(top):
         fitting = [delimiter for delimiter in delimiters if is_header(_cells(line, delimiter))]
         if fitting:
-            return number, max(fitting, key=line.count)
+            delimiter = max(fitting, key=line.count)
+            if number and _may_be_a_row(_cells(line, delimiter), _cells(top[number - 1], delimiter), is_header):
+                break
+            return number, delimiter
     number = next(number for number, line in enumerate(top) if line.strip() and not line.startswith("sep="))
     return number, max(delimiters, key=top[number].count)
+
+
+def _may_be_a_row(cells: list[str], above: list[str], is_header: IsHeader) -> bool:
+    """One cell that reads `text` makes no header of a line in the middle of a table."""
+    return 1 < sum(map(bool, cells)) <= sum(map(bool, above)) and any(is_header([cell]) for cell in cells)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -70,7 +79,7 @@ def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] 
         return BadRowError(NOT_UTF8)
     if any(header[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
         return BadRowError(
-            f"the row has {len(cells)} cells and the header {len(header)}; "
+            f"the row has {len(cells)} cells and the header {len(header)}: {excerpt(cells)}; "
             f"a cell that holds {delimiter!r} or a line break needs quotes"
         )
     if [cell.strip() for cell in cells] == header:

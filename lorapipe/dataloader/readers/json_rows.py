@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +15,7 @@ from lorapipe.dataloader.readers.record import (
     NOT_UTF8,
     TOO_DEEP,
     TOO_LONG,
+    IsHeader,
     Record,
     is_too_deep,
     is_unicode,
@@ -58,11 +59,23 @@ def parse_json(text: str) -> Any:
     return value
 
 
-def read_json(path: Path) -> Iterator[Record]:
+def read_json(path: Path, is_header: IsHeader) -> Iterator[Record]:
     with open_text(path) as file:
         has_one_row_a_line = _has_one_row_a_line(file)
     with open_text(path) as file:
-        yield from _read_lines(path, file) if has_one_row_a_line else _Stream(path, file).records()
+        records = _read_lines(path, file) if has_one_row_a_line else _Stream(path, file).records()
+        first = list(islice(records, 1))
+        if first and (wrapped := _wrapped_rows(first[0].value, is_header)):
+            first = [Record(f"{path}, row {number}", row) for number, row in enumerate(wrapped, start=1)]
+        yield from chain(first, records)
+
+
+def _wrapped_rows(value: Any, is_header: IsHeader) -> list[Any]:
+    """The rows of a file like `{"version": 2, "data": [...]}`."""
+    if not isinstance(value, dict) or is_header(list(value)):
+        return []
+    lists = [item for item in value.values() if item and isinstance(item, list) and isinstance(item[0], dict)]
+    return lists[0] if len(lists) == 1 and is_header(list(lists[0][0])) else []
 
 
 def _has_one_row_a_line(file: IO[str]) -> bool:
@@ -98,8 +111,14 @@ def _check(text: str, value: Any) -> None:
 
 def _not_json(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        return f"not valid JSON: {_syntax_fault(error)} (column {error.colno})"
     return f"not valid JSON: {error}"
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    advice = "; write it with json.dumps, not as Python prints it" if found.startswith("'") else ""
+    return f"{error.msg.removesuffix(' at')} at {repr(found) if found else 'its end'}{advice}"
 
 
 class _Stream:
@@ -157,7 +176,7 @@ class _Stream:
                     raise self._error(TOO_LONG) from None
                 if not (may_go_on and self._read_more()):
                     self._advance(error.pos)
-                    raise self._error(f"not valid JSON: {error.msg.removesuffix(' at')}") from None
+                    raise self._error(f"not valid JSON: {_syntax_fault(error)}") from None
             except ValueError as error:
                 raise self._error(_not_json(error)) from None
             else:

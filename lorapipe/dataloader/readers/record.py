@@ -1,5 +1,6 @@
 """What every reader yields, and the limits that they all hold rows to."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 32 * 2**20
@@ -8,6 +9,9 @@ MAX_NESTING = 64
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_NESTING} levels"
 NOT_UTF8 = "the text is neither UTF-8 nor UTF-16; save the file as UTF-8"
+
+IsHeader = Callable[[Sequence[str]], bool]
+"""Whether these names are the columns of a row that can be used."""
 
 
 class Record(NamedTuple):

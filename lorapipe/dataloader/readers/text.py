@@ -27,7 +27,8 @@ def read_text(path: Path) -> Iterator[Record]:
             text, ahead = text + ahead[:cut], ahead[cut:]
             if fault := _NOT_TEXT.search(text):
                 line += text.count("\n", 0, fault.start())
-                raise UserError(f"{path}, line {line}: {NOT_UTF8}.")
+                cause = "it holds a NUL character, as no text does" if fault.group() == "\0" else NOT_UTF8
+                raise UserError(f"{path}, line {line}: {cause}.")
             yield Record(f"{path}, line {line}", Document(text, begins, ends=not ahead), len(text))
             text, line, begins = ahead, line + text.count("\n"), False
 
