@@ -20,7 +20,7 @@ class BitsAndBytes(Table):
     """Quantize the block scales too, which saves about 0.4 bits a weight."""
     bnb_4bit_quant_storage: Literal["uint8", "int8", "float16", "bfloat16", "float32"] = "uint8"
     """The dtype of the tensor that holds the packed bits."""
-    llm_int8_threshold: float = Field(6.0, ge=0)
+    llm_int8_threshold: float = Field(default=6.0, ge=0)
     """Activations above this are outliers, and are multiplied unquantized."""
     llm_int8_skip_modules: tuple[str, ...] = ()
     """Modules to leave unquantized, at four bits too. The head and the routers always are."""
@@ -38,7 +38,7 @@ class BitsAndBytes(Table):
 class HqqSettings(Table):
     nbits: Literal[1, 2, 3, 4, 8] = 4
     """Bits a weight."""
-    group_size: int = Field(64, gt=0, multiple_of=8)
+    group_size: int = Field(default=64, gt=0, multiple_of=8)
     """Weights that share a scale and a zero point."""
     axis: Literal[0, 1] = 0
     """The axis along which groups run."""
@@ -69,7 +69,7 @@ class Quantization(Table):
 class RopeScaling(Table):
     type: Literal["linear", "dynamic", "yarn", "dynamic-yarn"]
     """The dynamic kinds scale each row by its own length."""
-    factor: float = Field(1.0, ge=1)
+    factor: float = Field(default=1.0, ge=1)
     """The new context length over the original one."""
     original_max_position_embeddings: PositiveInt | None = None
     """The length that the model was trained at. Default: the model's own."""
@@ -113,7 +113,7 @@ class TrainableKeys(Table):
     """The rank of each adapter."""
     lora_alpha: PositiveFloat | None = None
     """Adapters are scaled by this over the rank. Default: the rank."""
-    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on each adapter's input."""
     lora_weight_dtype: DtypeName = "float32"
     """The dtype of the adapters and their optimizer state."""

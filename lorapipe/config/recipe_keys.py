@@ -19,9 +19,9 @@ class OptimizerTable(Table):
     """The peak learning rate. Default: 2e-4, or 2e-5 with `full_fine_tune`."""
     lr_min: NonNegativeFloat = 0
     """The rate that a decaying schedule ends at."""
-    beta1: float = Field(0.9, ge=0, lt=1)
+    beta1: float = Field(default=0.9, ge=0, lt=1)
     """The decay of the gradient's running mean."""
-    beta2: float = Field(0.99, ge=0, lt=1)
+    beta2: float = Field(default=0.99, ge=0, lt=1)
     """The decay of the squared gradient's running mean."""
     eps: PositiveFloat = 1e-6
     """Added to the denominator of the update."""
@@ -69,13 +69,13 @@ class RecipeKeys(Table):
     """What the rate does after the warm-up."""
     warmup_steps: NonNegativeFloat = 0
     """Steps over which the rate rises to its peak; below 1, that share of an epoch."""
-    warmup_ratio: float | None = Field(None, ge=0, le=1)
+    warmup_ratio: float | None = Field(default=None, ge=0, le=1)
     """The warm-up as a share of the whole run."""
     lr_decay_steps: PositiveInt | None = None
     """The length of the decay, of each cycle with `cosine_with_restarts`, or of each stair with `step`."""
     lr_polynomial_power: PositiveFloat = 1
     """The exponent of the `polynomial` schedule."""
-    lr_step_factor: float = Field(0.1, gt=0, le=1)
+    lr_step_factor: float = Field(default=0.1, gt=0, le=1)
     """What each stair of the `step` schedule multiplies the rate by."""
     force_constant_lr: NonNegativeFloat | None = None
     """Use this rate on every step, whatever the schedule says."""
