@@ -6,8 +6,6 @@ It works one tensor at a time, so it needs no GPU and little memory.
 import argparse
 from pathlib import Path
 
-from pydantic import ByteSize, TypeAdapter
-
 from lorapipe.errors import UserError
 
 
@@ -33,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def byte_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
     size = TypeAdapter(ByteSize).validate_python(text)
     if text.strip()[-1].isdigit() or size <= 0:
         raise argparse.ArgumentTypeError(f"'{text}' must be above zero and have a unit, as in 500MB or 2GB")
