@@ -4,6 +4,7 @@ It works one tensor at a time, so it needs no GPU and little memory.
 """
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 from lorapipe.errors import UserError
@@ -26,17 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=byte_size,
         default="2GB",
         metavar="SIZE",
-        help="of each file of weights, and so about the memory that merging takes (default: %(default)s)",
+        help="of each file of weights; merging takes the memory of about two (default: %(default)s)",
     )
 
 
 def byte_size(text: str) -> int:
     from pydantic import ByteSize, TypeAdapter
 
-    size = TypeAdapter(ByteSize).validate_python(text)
-    if text.strip()[-1].isdigit() or size <= 0:
-        raise argparse.ArgumentTypeError(f"'{text}' must be above zero and have a unit, as in 500MB or 2GB")
-    return size
+    with suppress(ValueError):
+        if text.upper().endswith("B") and (size := TypeAdapter(ByteSize).validate_python(text)):
+            return size
+    raise argparse.ArgumentTypeError(f"expected a size above zero with its unit, as in 500MB or 2GB, not '{text}'")
 
 
 def run(args: argparse.Namespace) -> int:

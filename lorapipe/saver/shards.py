@@ -85,12 +85,16 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 def storable(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A finite, contiguous copy that shares no memory, in `dtype` if it is a floating tensor."""
-    dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    dtype = _stored_dtype(tensor, dtype)
     copy = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
     if not _is_finite(copy):
         cause = f"overflows {dtype}; choose a wider dtype" if _is_finite(tensor) else "holds NaN or infinity"
         raise LorapipeError(f"{name} {cause}. It was not written, and what was saved earlier is untouched.")
     return copy
+
+
+def stored_bytes(tensor: Tensor, dtype: torch.dtype | None) -> int:
+    return tensor.numel() * _stored_dtype(tensor, dtype).itemsize
 
 
 def require_unique(names: Iterable[str]) -> None:
@@ -115,15 +119,20 @@ def _batches(
     batch: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        copy = storable(name, tensor, dtype)
-        if batch and (size + copy.nbytes > max_bytes or name in batch):
+        if batch and (size + stored_bytes(tensor, dtype) > max_bytes or name in batch):
             yield batch
             batch.clear()
             size = 0
-        batch[name] = copy
-        size += copy.nbytes
+        batch[name] = storable(name, tensor, dtype)
+        size += batch[name].nbytes
+        # Or it would stay in memory while the next is made.
+        del tensor
     if batch:
         yield batch
+
+
+def _stored_dtype(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype if dtype and tensor.is_floating_point() else tensor.dtype
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from lorapipe.config import Config
 from lorapipe.errors import UserError
 from lorapipe.ranks import Ranks
+from lorapipe.saver.shards import stored_bytes
 from lorapipe.saver.whole import StorageError
 from lorapipe.state import Exportable, TrainingState
 
@@ -35,9 +36,8 @@ def estimate_sizes(config: Config, state: TrainingState, model: Exportable, rank
     for _, parameter in state.parameter_states():
         moments = 2 * (parameter.weight.numel() if "8bit" in config.optimizer.type else parameter.weight.nbytes)
         own.checkpoint += parameter.weight.nbytes + (sum(t.nbytes for t in parameter.optimizer.values()) or moments)
-    for _, tensor in model.export_tensors():
-        is_cast = config.save_dtype and tensor.is_floating_point()
-        own.export += tensor.numel() * (getattr(torch, str(config.save_dtype)) if is_cast else tensor.dtype).itemsize
+    dtype = getattr(torch, config.save_dtype) if config.save_dtype else None
+    own.export = sum(stored_bytes(tensor, dtype) for _, tensor in model.export_tensors())
     shares = ranks.gather(own)
     return Sizes(sum(share.checkpoint for share in shares), sum(share.export for share in shares))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, Mxfp4Config
 
 from lorapipe.merge import deltas, merge_adapter
 from tests.merging.support import assert_same_logits, logits, merged, rewrite
@@ -166,6 +166,23 @@ def test_a_base_that_was_saved_quantized(settings, llama, adapter, tmp_path):
     merge_adapter(adapter, tmp_path / "merged", base_location=str(tmp_path / "base"))
     assert "quantization_config" not in json.loads((tmp_path / "merged" / "config.json").read_text())
     assert_same_logits(load_model(tmp_path / "merged"), reference)
+
+
+def test_a_base_in_mxfp4(tmp_path):
+    plain = load_model(save_family(tmp_path / "plain", "gpt_oss"), dtype=torch.bfloat16)
+    adapter = save_adapter(tmp_path / "plain", tmp_path / "adapter", target_parameters=EXPERTS)
+    tensors = plain.state_dict()
+    for name in [name for name in tensors if name.endswith(tuple(EXPERTS))]:
+        groups = tensors.pop(name).mT.unflatten(-1, (-1, 32)).shape[:-1]
+        tensors[f"{name}_scales"] = torch.full(groups, 121, dtype=torch.uint8)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+    plain.config.quantization_config = {"quant_method": "mxfp4"}
+    plain.config.save_pretrained(tmp_path / "base")
+    save_file(tensors, tmp_path / "base" / "model.safetensors")
+
+    expanded = load_model(tmp_path / "base", quantization_config=Mxfp4Config(dequantize=True)).float()
+    result = merged(adapter, base_location=str(tmp_path / "base"), dtype=torch.float32)
+    assert_same_logits(result, PeftModel.from_pretrained(expanded, adapter))
 
 
 def test_half_precision_is_rounded_once(llama, adapter, tmp_path):

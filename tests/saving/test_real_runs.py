@@ -122,6 +122,14 @@ def test_two_stages_by_two_replicas_resume_as_one_process(tmp_path, config, unin
     assert_same_run(train(tmp_path, config | {"pipeline_stages": 1}, RESUME), uninterrupted)
 
 
+def test_a_tied_weight_that_trains_in_one_process_resumes_on_two_stages(tmp_path, config, tied_llama):
+    full = {key: value for key, value in config.items() if not key.startswith("lora_")}
+    full |= {"model": tied_llama, "full_fine_tune": True, "target_modules": ["embed_tokens", "layers.2.mlp"]}
+    expected = train(tmp_path / "uninterrupted", full | {"pipeline_stages": 1})
+    train_until(6, tmp_path, full | {"pipeline_stages": 1})
+    assert_same_run(train(tmp_path, full, RESUME), expected)
+
+
 def test_state_that_zero_shards_is_saved_and_loaded_whole(tmp_path, config, uninterrupted):
     train_until(2, tmp_path, config | {"pipeline_stages": 1, "zero_stage": 2}, ranks=2)
     train_until(3, tmp_path, config | {"pipeline_stages": 1, "zero_stage": 3}, ranks=2)

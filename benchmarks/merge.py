@@ -1,0 +1,133 @@
+"""Check `lorapipe merge` at real sizes.
+
+    python -m benchmarks.merge reply [--model HuggingFaceTB/SmolLM2-135M-Instruct]
+    python -m benchmarks.merge memory [--layers 32] [--shard_mb 500 2000]
+
+`reply` trains an adapter, merges it, and compares greedy replies with those of the adapter under stock PEFT.
+`memory` merges a random bfloat16 model, and compares the peak memory with the shard size. It needs Linux.
+"""
+
+import argparse
+import multiprocessing
+import re
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model, get_peft_model_state_dict
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from lorapipe.merge import merge_adapter
+from lorapipe.ranks import Ranks
+from lorapipe.saver.shards import write_model
+from lorapipe.saver.storage import folder_size
+from tests.support.runs import train, write_rows
+
+CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Kenya": "Nairobi", "Norway": "Oslo", "Cuba": "Havana"}
+QUESTIONS = ("What is the capital of Italy?", "Why is the sky blue?", "Write two lines about the sea.")
+
+
+def train_a_manner_of_speech(folder: Path, model: str) -> Path:
+    chats = [
+        [
+            {"role": "user", "content": f"What is the capital of {country}?"},
+            {"role": "assistant", "content": f"Arr, matey! It be {city}, the pride of {country}."},
+        ]
+        for country, city in CAPITALS.items()
+    ]
+    data = write_rows(folder / "chats.jsonl", [{"messages": chat} for chat in chats])
+    keys = {"epochs": 3, "optimizer": {"lr": 5e-4}, "save_every_n_epochs": 0, "save_checkpoint_on_epoch_end": False}
+    return train(folder, {"model": model, "datasets": [{"dataset_path": data}], **keys}).folder / "final"
+
+
+def greedy_replies(loader: Any, folder: Path | str) -> list[str]:
+    model, tokenizer = loader.from_pretrained(folder, dtype=torch.float32), AutoTokenizer.from_pretrained(folder)
+    replies = []
+    for question in QUESTIONS:
+        chat = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        tokens = model.generate(**inputs, do_sample=False, max_new_tokens=40)
+        replies.append(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :]))
+    return replies
+
+
+def compare_replies(folder: Path, model: str) -> bool:
+    """Only the float32 merge must agree: rounding may tip a close choice of token."""
+    adapter = train_a_manner_of_speech(folder, model)
+    before, expected = greedy_replies(AutoModelForCausalLM, model), greedy_replies(AutoPeftModelForCausalLM, adapter)
+    for question, old, new in zip(QUESTIONS, before, expected, strict=True):
+        print(f"{question}\n  base:    {old!r}\n  adapter: {new!r}")
+    agrees = {}
+    for name, dtype in {"float32": torch.float32, "the base's dtype": None}.items():
+        merge_adapter(adapter, folder / name, dtype=dtype)
+        agrees[name] = sum(map(str.__eq__, greedy_replies(AutoModelForCausalLM, folder / name), expected))
+        print(f"Merged in {name}: {agrees[name]} of {len(QUESTIONS)} replies are the adapter's.")
+    return agrees["float32"] == len(QUESTIONS) and before != expected
+
+
+def save_random_model_and_adapter(folder: Path, layers: int) -> None:
+    config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=layers, dtype=torch.bfloat16)
+    config.save_pretrained(folder / "base")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    noise = (0.02 * torch.randn(config.vocab_size * config.hidden_size)).bfloat16()
+    weights = ((name, noise[: like.numel()].view(like.shape)) for name, like in model.state_dict().items())
+    write_model(folder / "base", weights, Ranks(), max_shard_bytes=10**9)
+
+    lora = LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")
+    shapes = get_peft_model_state_dict(get_peft_model(model, lora, low_cpu_mem_usage=True))
+    lora.save_pretrained(folder / "adapter")
+    tensors = {name: 0.02 * torch.randn(like.shape) for name, like in shapes.items()}
+    save_file(tensors, folder / "adapter" / "adapter_model.safetensors")
+
+
+def resident_bytes_around_merge(folder: Path, shard_bytes: int) -> tuple[int, int]:
+    """Of the whole process, mapped files included: with the libraries imported, and at its peak."""
+
+    def status(field: str) -> int:
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+    before = status("VmRSS")
+    merge_adapter(folder / "adapter", folder / "out", base_location=str(folder / "base"), max_shard_bytes=shard_bytes)
+    return before, status("VmHWM")
+
+
+def compare_memory(folder: Path, layers: int, shard_sizes_mb: list[int]) -> bool:
+    save_random_model_and_adapter(folder, layers)
+    print(
+        f"Model: {folder_size(folder / 'base') / 1e6:.0f} MB. Adapter: {folder_size(folder / 'adapter') / 1e6:.0f} MB."
+    )
+    shares = []
+    for shard_mb in shard_sizes_mb:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            before, peak = fresh.submit(resident_bytes_around_merge, folder, shard_mb * 10**6).result()
+        shutil.rmtree(folder / "out")
+        shares.append((peak - before) / 1e6 / shard_mb)
+        print(
+            f"Shards of {shard_mb} MB: a peak of {peak / 1e6:.0f} MB, which is {before / 1e6:.0f} MB of libraries "
+            f"and {shares[-1]:.2f} shards."
+        )
+    return max(shares) <= 2
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    checks = parser.add_subparsers(dest="check", required=True)
+    checks.add_parser("reply").add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    memory = checks.add_parser("memory")
+    memory.add_argument("--layers", type=int, default=32, help="of 134 MB each")
+    memory.add_argument("--shard_mb", type=int, nargs="+", default=[500, 2000])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        if args.check == "reply":
+            return int(not compare_replies(Path(name), args.model))
+        return int(not compare_memory(Path(name), args.layers, args.shard_mb))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
