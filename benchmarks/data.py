@@ -27,7 +27,7 @@ import psutil
 
 from lorapipe.config import Config
 from lorapipe.dataloader import PipelineDataLoader, load_tokenizer, prepare_data, print_summary
-from lorapipe.dataloader.plan import Budget, Planner
+from lorapipe.dataloader.plan import Budget, Planner, Sharing
 from lorapipe.dataloader.readers.files import format_of
 from lorapipe.dataloader.readers.megatron import IndexedDataset
 from lorapipe.dataloader.workers import worker_count
@@ -93,6 +93,11 @@ def plan(args: argparse.Namespace, _scratch: Path) -> Iterator[Figure]:
     for name, budget in cases.items():
         taken = seconds(Planner(lengths, budget).plan, 0, True)
         yield f"Planning {args.rows:,} rows of log-normal length, {name}: {taken:.2f} s (5 s)", taken < 5
+    groups, prefixes = np.arange(args.rows) // 10 + 1, np.full(args.rows, 100)
+    lengths[:, 0] += prefixes
+    planner = Planner(lengths, Budget(tokens=TOKENS, shares_prefixes=True), Sharing(0 * groups, groups, prefixes))
+    taken = seconds(planner.plan, 0, True)
+    yield f"  packed tokens, with a shared prefix for each ten rows: {taken:.2f} s (5 s)", taken < 5
 
 
 def write_sums(path: Path, rows: int) -> Path:

@@ -90,7 +90,7 @@ class PipelineDataLoader:
         plan = self._plan(0)
         costs = self._planner.costs(plan)
         room = np.maximum(costs, self.budget.tokens or 0)
-        return int(self._planner.computed_lengths(plan).sum()), int(room.sum()), len(plan)
+        return int((costs if self.budget.packed else self.rows.lengths).sum()), int(room.sum()), len(plan)
 
     def _is_over(self, position: Position) -> bool:
         return position.step >= (self._max_steps or math.inf) or position.epoch >= (self._epochs or math.inf)

@@ -1,7 +1,10 @@
 """Filling a token budget. Items come in the order given, and are named by their place in it."""
 
-from bisect import bisect_right
-from collections import defaultdict
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 
 def pack(costs: list[int], capacity: int) -> list[list[int]]:
@@ -9,19 +12,19 @@ def pack(costs: list[int], capacity: int) -> list[list[int]]:
 
     Unlike packing by decreasing size, this keeps each bin a mostly random sample. An item over capacity goes alone.
     """
-    waiting = defaultdict(list)
-    for item in range(len(costs) - 1, -1, -1):
-        waiting[costs[item]].append(item)
-    sizes = sorted(waiting)
-    usable_gap = sorted(costs)[len(costs) // 4]
+    # The items of each size stand together in `by_size`, and `waiting` holds the stretch of them not yet used to fill.
+    by_size = np.array(costs, np.min_scalar_type(max(costs))).argsort(kind="stable").data
+    sizes = sorted(counts := Counter(costs))
+    waiting = dict(zip(sizes, pairwise(accumulate(map(counts.__getitem__, sizes), initial=0)), strict=True))
+    usable_gap = costs[by_size[len(costs) // 4]]
     placed = bytearray(len(costs))
 
-    def best_fit(room: int) -> int | None:
+    def best_fit(room: int, earliest: int) -> int | None:
         while at := bisect_right(sizes, room):
-            items = waiting[sizes[at - 1]]
-            while items:
-                if not placed[item := items.pop()]:
-                    return item
+            start, end = waiting[size := sizes[at - 1]]
+            if (start := bisect_left(by_size, earliest, start, end)) < end:
+                waiting[size] = start + 1, end
+                return by_size[start]
             del sizes[at - 1]
         return None
 
@@ -31,7 +34,7 @@ def pack(costs: list[int], capacity: int) -> list[list[int]]:
         if placed[item]:
             continue
         if room - cost < usable_gap:
-            while (filler := best_fit(room)) is not None:
+            while (filler := best_fit(room, item)) is not None:
                 bins[-1].append(filler)
                 placed[filler] = True
                 room -= costs[filler]

@@ -148,7 +148,7 @@ class Planner:
 
     def _shared_lengths(self, plan: Plan) -> Numbers:
         """The first row of a group in each micro-batch computes the group's prefix for all."""
-        lengths = self._lengths[plan.order]
+        lengths = self._lengths.take(plan.order, axis=0)
         lengths[:, 1] -= self._sharing.pair_prefix[plan.order]
         if (group := self._sharing.group[plan.order]).any():
             _, firsts = np.unique(np.repeat(np.arange(len(plan)), plan.sizes) << 32 | group, return_index=True)
