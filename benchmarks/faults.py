@@ -31,10 +31,12 @@ STEPS_PER_EPOCH = 4
 FIGURES = ("train/loss", "train/grad_norm", "train/lr", "train/total_tokens", "eval/rows/loss")
 FILE_CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
 
+Phase = Literal["start", "step", "save", "finish"]
+
 
 @dataclass(frozen=True)
 class Moment:
-    phase: Literal["start", "step", "save", "finish"]
+    phase: Phase
     step: int = 0
     """A "save" is this step's, and a "step" is the one after it."""
     delay: int = 0
@@ -76,11 +78,11 @@ def draw_moments(count: int, seed: int, steps: int) -> list[Moment]:
     """In the run's order, from before its first checkpoint to the middle of its final export."""
     draw = random.Random(seed)
     moments = [Moment("save", 1, delay=draw.randrange(5))]
+    kinds: list[tuple[Phase, int, int]]
+    kinds = [("save", 0, 30), ("save", 1, 3), ("step", 0, 40), ("step", 1, 40), ("start", 0, 10)]
     # The margin leaves room for a kill that comes some steps after its cue.
     for step in sorted(draw.sample(range(2, steps - STEPS_PER_EPOCH), count - 2)):
-        phase, rank, limit = draw.choices(
-            [("save", 0, 30), ("save", 1, 3), ("step", 0, 40), ("step", 1, 40), ("start", 0, 10)], [10, 3, 2, 2, 3]
-        )[0]
+        phase, rank, limit = draw.choices(kinds, weights=[10, 3, 2, 2, 3])[0]
         moments.append(Moment(phase, step, draw.randrange(limit), rank, takes_all=draw.random() < 0.7))
     return [*moments, Moment("finish", steps, delay=draw.randrange(2, 8))]
 

@@ -105,7 +105,7 @@ def open_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint:
 def restore(checkpoint: Checkpoint, state: TrainingState, ranks: Ranks, *, with_optimizer: bool) -> None:
     """Each rank reads only the parameters that it holds, whichever rank wrote them."""
     parts: dict[str, dict[str, Any]] = defaultdict(dict)
-    used = set()
+    used: set[str] = set()
 
     def read(name: str) -> ParameterState:
         if name not in parts:
