@@ -39,11 +39,9 @@ def check_links(member: Member, device: torch.device, seconds: float) -> None:
         _require_equal(total, ranks.world_size * _message(0, device) + sum(range(ranks.world_size)), what)
 
     speeds = {pair: speed for share in ranks.gather(speeds) for pair, speed in share.items()}
-    first, second = slowest = min(speeds, key=speeds.__getitem__)
-    logger.info(
-        "Links: all %d work. The slowest, between ranks %d and %d, moves %.2f GB/s.",
-        *(len(speeds), first, second, speeds[slowest] / 1e9),
-    )
+    slowest = min(speeds, key=speeds.__getitem__)
+    gigabytes = speeds[slowest] / 1e9
+    logger.info("Links: all work. The slowest, between ranks %d and %d, moves %.2f GB/s.", *slowest, gigabytes)
 
 
 def partners(rank: int, world_size: int) -> Iterator[int]:

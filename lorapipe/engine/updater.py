@@ -79,8 +79,8 @@ class Updater:
 
     def _apply(self, rate: float, factor: float) -> None:
         if factor != 1:
-            for parameter in self._updated.values():
-                parameter.grad *= factor  # type: ignore[operator]
+            for gradient in (p.grad for p in self._updated.values() if p.grad is not None):
+                gradient.mul_(factor)
         optimizers.set_rate(self.optimizer, rate)
         self.optimizer.step()
         if self._shards_state:

@@ -20,7 +20,8 @@ class ZeroModule(nn.Module):
         super().__init__()
         self._runner, self._first_trainable, self._device = runner, model.first_trainable_layer, model.device
         self._shards_weights = shards_weights
-        specs, built = model.layer_specs(), {}
+        specs = model.layer_specs()
+        built: dict[int, _Gathered] = {}
         # The embedding and the head may share a weight, which must be whole until both have been built.
         for indices in [(0, len(specs) - 1), *((index,) for index in range(1, len(specs) - 1))]:
             with ranks.together():

@@ -22,7 +22,7 @@ _QUIET_VARIABLES = {
     "HF_HUB_VERBOSITY": "error",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
-_QUIET_LOGGERS = ("DeepSpeed", "bitsandbytes", "peft")
+_QUIET_LOGGERS = ("DeepSpeed", "bitsandbytes", "bitsandbytes.autograd._functions", "peft")
 _QUIET_MODULES = r"(torch|deepspeed|transformers|peft|bitsandbytes|hqq|datasets|huggingface_hub)(\.|$)"
 
 

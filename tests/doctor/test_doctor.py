@@ -31,7 +31,7 @@ def doctor(folder, ranks, *flags, faults=()):
 def test_a_sound_machine_passes(tmp_path):
     statuses, output = doctor(tmp_path, 3)
     assert statuses == [0, 0, 0], output
-    for expected in ("deepspeed 0.", "Rank 2 on", "Links: all 3 work", "3 stages under DualPipeV", "3 replicas", "nf4"):
+    for expected in ("deepspeed 0.", "Rank 2 on", "Links: all work", "3 stages under DualPipeV", "3 replicas", "nf4"):
         assert expected in output
     assert output.count("  ok: ") == 4
     assert output.endswith("All checks passed.\n")

@@ -1,7 +1,6 @@
 """Ranks forked from the test process, so that each costs milliseconds instead of an import of torch."""
 
 import os
-import signal
 import socket
 import sys
 import time
