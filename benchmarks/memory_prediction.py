@@ -52,6 +52,7 @@ class Case:
     shortest: int | None = None
     """Rows are of random lengths from this up."""
     trained_share: float = 1.0
+    prefix: int = 0
     replicas: int = 1
 
 
@@ -81,6 +82,10 @@ CASES = [
         {"sample_packing": False, "micro_batch_size_per_gpu": 3, "layers_to_transform": "3:5"},
     ),
     Case("full fine-tune, ZeRO-1", "llama", 128, 2, {"full_fine_tune": True, "zero_stage": 1}, replicas=2),
+    Case("full fine-tune, ZeRO-2", "llama", 128, 1, {"full_fine_tune": True, "zero_stage": 2}, replicas=2),
+    Case("ZeRO-3", "llama", 128, 1, {"zero_stage": 3}, replicas=2),
+    Case("full fine-tune, ZeRO-3", "llama", 128, 1, {"full_fine_tune": True, "zero_stage": 3}, replicas=2),
+    Case("shared prefix", "llama", 256, 2, {"micro_batch_size_per_gpu": 6}, trained_share=0.2, prefix=200),
     Case("32k vocabulary, tied", "qwen3", 256, 2, RECOMPUTED),
     Case("trained head, tied", "qwen3", 128, 1, {"full_fine_tune": True, "optimizer": {"type": "adamw_kahan"}}),
     Case("capped attention", "gemma2", 512, 2),
@@ -140,7 +145,7 @@ def compare(case: Case, model: Path, folder: Path) -> list[tuple[float, int]]:
         "model": model,
         "output_dir": folder / "runs",
         "cache_dir": folder / "cache",
-        "datasets": [dataset_of(folder / "rows.jsonl", lengths, case.trained_share)],
+        "datasets": [dataset_of(folder / "rows.jsonl", lengths, case.trained_share, case.prefix)],
         "pipeline_stages": case.stages,
         "pipeline_schedule": "1f1b",
         "gradient_accumulation_steps": 4,

@@ -48,6 +48,8 @@ def _layout(config: Config, world_size: int | None) -> Conflicts:
             "stage_layers",
             "pipeline_stages",
         )
+    if layers is not None and config.pipeline_schedule == "dualpipev":
+        yield "stage_layers gives each stage one chunk, and 'dualpipev' needs two. Remove one.", "pipeline_schedule"
     for key in "sliding_window", "gpu_memory_gib", "layers_to_transform", "target_modules":
         if config.lookup(key) == ():
             yield f"{key} is an empty list. Fill it, or remove it to get the default.", key

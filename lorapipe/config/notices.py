@@ -62,6 +62,7 @@ def _model(config: Config) -> Unused:
         yield "on a model in a local folder", ["model_revision"]
     if config.pipeline_stages == 1:
         yield "with one stage", ["use_column_major_topology"]
+        yield "with one stage", ["pipeline_schedule"] * (config.pipeline_schedule == "dualpipev")
 
 
 def _quantization(config: Config) -> Unused:

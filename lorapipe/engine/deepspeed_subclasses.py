@@ -75,7 +75,6 @@ class StageModule(PipelineModule):
         outputs = inputs if self.needs_input_gradient else tuple(tensor.detach() for tensor in inputs)
         for index, layer in enumerate(self.forward_funcs, self._local_start):
             outputs = self._runner(layer, index, outputs, batch)
-        batch.rotary_tables.clear()  # The micro-batch is kept until the step ends.
         if self._local_stop == self.parts[-1]:
             return self._loss(outputs, batch)
         return tuple(tensor.contiguous() for tensor in outputs)
@@ -146,6 +145,8 @@ class StageEngine(PipelineEngine):
                 self.pipe_buffers["outputs"][buffer_id] = sum((output * gradient).sum() for output, gradient in pairs)
                 self.grad_layer = None
             super()._exec_backward_pass(buffer_id)
+        # DeepSpeed would keep the loss, and through its graph the stage's input and that input's gradient.
+        self.pipe_buffers["outputs"][buffer_id] = self.loss = None
 
     def _exec_send_grads(self, buffer_id: int) -> None:
         if self.module.needs_input_gradient:

@@ -54,7 +54,9 @@ class BatchBytes:
     hidden: int
     """What passes between two layers."""
     indices: int
-    """Positions, targets and rotary tables, which a stage holds for all of a step's micro-batches."""
+    """Positions and targets, which a stage holds for all of a step's micro-batches."""
+    rotary: int
+    """The tables that a chunk's layers share."""
 
 
 class DryModel:
@@ -110,6 +112,7 @@ class DryModel:
         layout = Layout((self.layer_count,), (self.layer_count * recomputed,), replicas=1)
         runner = LayerRunner(model.config, layout, self.first_trainable_layer)
         model.loader.prefetcher.prefetch([weight for weight in _stored(layer) if isinstance(weight, HostWeight)])
+        self._rotary_tables(batch)  # Made now, so that they are not counted against this layer.
         with Trace(self.speeds, batch.spans) as trace:
             needs_gradient = index > self.first_trainable_layer and torch.is_grad_enabled()
             inputs = model.empty_activations(batch) if index else ()
@@ -136,13 +139,15 @@ class DryModel:
             batch = collate(
                 shape.micro_batch(), META, packed=model.packs_rows, share_prefixes=shape.shared > 0, window=window
             )
-            for layer_type in set(getattr(model.text_config, "layer_types", None) or [None]):
-                model.rope.tables(batch, layer_type)
-            tables = [table for pair in batch.rotary_tables.values() for table in pair]
+            tables = self._rotary_tables(batch)
             indices = [value for value in (*vars(batch).values(), *vars(batch.spans).values()) if _is_meta(value)]
-            sizes = BatchBytes(_bytes(model.empty_activations(batch)), _bytes(tables + indices))
+            sizes = BatchBytes(_bytes(model.empty_activations(batch)), _bytes(indices), _bytes(tables))
             self._batches[shape] = batch, sizes
         return self._batches[shape]
+
+    def _rotary_tables(self, batch: TokenBatch) -> list[Tensor]:
+        layer_types = set(getattr(self.model.text_config, "layer_types", None) or [None])
+        return list({table for layer_type in layer_types for table in self.model.rope.tables(batch, layer_type)})
 
     def _kind(self, index: int) -> Hashable:
         """All that can make one layer's costs differ from another's."""

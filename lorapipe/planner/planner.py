@@ -16,6 +16,8 @@ from lorapipe.planner.workload import Workload
 
 CLEARLY_FASTER = 0.97
 """DualPipeV is taken where its step is under this share of 1F1B's."""
+COMFORTABLY_FULL = 0.9
+"""It holds more activations, and its few percent are not worth the last of a card's room."""
 SHORTEST_CHUNK_SECONDS = 0.02
 """Below this, DualPipeV's second round of messages costs more than the simulation knows of."""
 
@@ -58,9 +60,7 @@ class Planner:
         fitting = [plan for plan in plans if plan.fits]
         if len(fitting) < 2:
             return min(plans, key=lambda plan: plan.fullness)
-        return min(
-            fitting, key=lambda plan: plan.step_seconds / (1 if plan.costs.schedule == "1f1b" else CLEARLY_FASTER)
-        )
+        return min(fitting, key=_preference)
 
     def costs(self, config: Config, stages: int, schedule: Schedule, workload: Workload | None = None) -> StageCosts:
         """`workload` replaces the data's."""
@@ -95,6 +95,15 @@ class Planner:
             )
             self._workloads[key] = Workload.of(train, evals)
         return self._workloads[key]
+
+
+def _preference(plan: Plan) -> tuple[bool, float]:
+    config = plan.costs.config
+    if plan.costs.schedule == "1f1b" or config.pipeline_schedule == "dualpipev":
+        return False, plan.step_seconds
+    # 'auto' recomputation fills the cards under either schedule.
+    is_tight = plan.fullness > COMFORTABLY_FULL and config.activation_checkpointing != "auto"
+    return is_tight, plan.step_seconds / CLEARLY_FASTER
 
 
 def _suits_dualpipev(costs: StageCosts) -> bool:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from lorapipe.config import Config
@@ -105,6 +105,7 @@ class StageCosts:
         self._has_host = hardware.is_gpu
         self._inputs_wait_on_host = hardware.is_gpu and config.activation_checkpointing in ("cpu", "unsloth")
         self.load, self.seconds = cache(self._load), cache(self._seconds)
+        self._largest_passes = cache(partial(dry.passes, shape=workload.largest, logged=True))
         self._walk, self._weights = cache(self._walk_through), cache(self._weights_of)
 
     def chunk(self, index: int, start: int, stop: int) -> Chunk:
@@ -135,7 +136,7 @@ class StageCosts:
         def with_recomputed(layers: int) -> StageLoad:
             # A stage's first chunk holds the most micro-batches, so a layer recomputed there frees the most.
             first = min(layers, counts[0])
-            return self._load_with(stage, chunks, (first, layers - first)[: len(chunks)])
+            return self.load_with(stage, chunks, (first, layers - first)[: len(chunks)])
 
         setting = self.config.activation_checkpointing
         if setting != "auto":
@@ -144,7 +145,7 @@ class StageCosts:
             return load
         return with_recomputed(bisect_left(range(sum(counts)), True, key=lambda n: with_recomputed(n).fullness <= 1))
 
-    def _load_with(self, stage: int, chunks: tuple[Chunk, ...], recomputed: tuple[int, ...]) -> StageLoad:
+    def load_with(self, stage: int, chunks: tuple[Chunk, ...], recomputed: tuple[int, ...]) -> StageLoad:
         resting, host = self._at_rest(sum(chunks, ()))
         walks = [self._walk(chunk, count) for chunk, count in zip(chunks, recomputed, strict=True)]
         moments = fullest_moments(self.schedule, self.stages, stage, self.slots)
@@ -204,7 +205,8 @@ class StageCosts:
             ends = batch.hidden * ((0 not in chunk) + (self._head not in chunk))
             is_running = place == moment.place
             waiting = sum(sizes[is_running : is_running + moment.waiting[place]])
-            activations += (walks[place].kept + ends) * waiting + ends * (1 + is_running)
+            activations += (walks[place].kept + ends + batch.rotary) * waiting
+            activations += ends + (ends + batch.rotary) * is_running
             gradients += self._weights(chunk).trained * moment.has_gradients[place]
         scratch = peak.total - peak.kept - peak.gradients
         return replace(
@@ -234,19 +236,22 @@ class StageCosts:
         return replace(resting, activations=buffers, workspace=resting.workspace + scratch)
 
     def _walk_through(self, chunk: Chunk, recomputed: int) -> _Walk:
-        dry, shape = self.dry, self.workload.largest
+        dry, hidden = self.dry, self.dry.batch_bytes(self.workload.largest).hidden
         gradients = sum(dry.weights[kind].trained for kind in chunk)
         kept = on_host = 0
+        # Autograd holds the head's gradient of a tied matrix until the embedding's comes, and then makes their sum.
+        tied = dry.tied.trained * (0 in chunk and self._head in chunk)
         forward = backward = first_backward = _Peak(0, 0, 0, False)
         for kind, is_recomputed in self._with_recomputation(chunk, recomputed):
-            passes, is_head = dry.passes(kind, shape, recomputed=is_recomputed, logged=True), kind == self._head
-            moved = min(passes.kept, dry.batch_bytes(shape).hidden) * is_recomputed * self._inputs_wait_on_host
+            passes, is_head = self._largest_passes(kind, recomputed=is_recomputed), kind == self._head
+            moved = min(passes.kept, hidden) * is_recomputed * self._inputs_wait_on_host
             own = kept + passes.kept - moved
             forward = max(forward, _Peak(kept + passes.forward_peak, own, 0, is_head))
-            backward = max(backward, _Peak(kept + passes.backward_peak, own, 0, is_head))
+            backward_peak = passes.backward_peak + tied * (kind == 0)
+            backward = max(backward, _Peak(kept + backward_peak + tied * (not is_head), own, 0, is_head))
             # The layer's own gradients are among what its backward pass makes.
             gradients -= dry.weights[kind].trained
-            made = max(passes.backward_peak + gradients, gradients + dry.weights[kind].trained)
+            made = max(backward_peak + gradients, gradients + dry.weights[kind].trained)
             first_backward = max(first_backward, _Peak(kept + made, own, gradients, is_head))
             kept, on_host = own, on_host + moved
         return _Walk(kept, on_host, forward, backward, first_backward)

@@ -1,7 +1,7 @@
 """Watching torch's kernels go by, to count the memory that they hold and the time that they would take."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -36,9 +36,9 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         if func.is_view:
-            return result
+            return func(*args, **kwargs)
+        result = _remembered(func, args, kwargs) if self._device_type == "meta" else func(*args, **kwargs)
         inputs = list(self._own_tensors([*args, *kwargs.values()]))
         old = {id(tensor.untyped_storage()) for tensor in inputs}
         new = [tensor for tensor in self._own_tensors([result]) if id(tensor.untyped_storage()) not in old]
@@ -83,3 +83,35 @@ class Trace(TorchDispatchMode):
             return 2 * args[0].numel() * len(args[1])
         formula = flop_registry.get(aten.addmm if name == "addmm_" else func.overloadpacket)
         return formula(*args, out_val=result) if formula else 0
+
+
+_results: dict[Hashable, tuple[bool, list[tuple[Any, ...] | int]]] = {}
+"""For a kernel and the forms of its arguments: whether it returns one tensor, and each one's form or argument."""
+
+
+def _remembered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Most meta kernels are slow Python, and layers, experts and the head's chunks call the same ones over again."""
+    arguments = [*args, *kwargs.values()]
+    key = func, tuple(kwargs), _form(arguments)
+    if key in _results:
+        is_single, forms = _results[key]
+        tensors = tuple(
+            arguments[form] if isinstance(form, int) else torch.empty_strided(*form[:2], dtype=form[2], device=form[3])
+            for form in forms
+        )
+        return tensors[0] if is_single else tensors
+
+    result = func(*args, **kwargs)
+    tensors = result if isinstance(result, tuple) else (result,)
+    if all(isinstance(tensor, Tensor) and tensor.is_meta for tensor in tensors) and _form(arguments) == key[2]:
+        places = {id(argument): place for place, argument in enumerate(arguments)}
+        storages = {id(argument.untyped_storage()) for argument in arguments if isinstance(argument, Tensor)}
+        if all(id(tensor) in places or id(tensor.untyped_storage()) not in storages for tensor in tensors):
+            _results[key] = isinstance(result, Tensor), [places.get(id(tensor), _form(tensor)) for tensor in tensors]
+    return result
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(map(_form, value)) if isinstance(value, list | tuple) else (type(value), value)

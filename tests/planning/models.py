@@ -24,11 +24,11 @@ def save_shape(folder, model_type="llama", **shape):
     return folder
 
 
-def dataset_of(path, lengths, trained_share=1.0):
-    """Rows of these lengths, no two of which begin alike."""
+def dataset_of(path, lengths, trained_share=1.0, prefix=0):
+    """Rows of these lengths, which begin alike for `prefix` tokens and no more."""
     rows = []
     for index, length in enumerate(lengths):
-        ids = [index % 256, index // 256 % 256, *[1] * (length - 2)]
+        ids = [*[2] * prefix, index % 256, index // 256 % 256, *[1] * (length - prefix - 2)]
         untrained = round(length * (1 - trained_share))
         rows.append({"input_ids": ids, "labels": [-100] * untrained + ids[untrained:]})
     return {"dataset_path": str(write_rows(path, rows)), "dataset_type": "pretokenized", "sequence_len": max(lengths)}
