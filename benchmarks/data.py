@@ -141,8 +141,10 @@ def prepare_with_trl(path: Path, cache: Path, model: Any, tokenizer: Any, proces
 
     datasets.disable_progress_bars()
     rows = datasets.Dataset.from_json(str(path), cache_dir=str(cache))
-    settings = {"assistant_only_loss": True, "dataset_num_proc": processes, "max_length": TOKENS, "bf16": False}
-    SFTTrainer(model, SFTConfig(str(cache), use_cpu=True, **settings), train_dataset=rows, processing_class=tokenizer)
+    settings = SFTConfig(
+        str(cache), use_cpu=True, bf16=False, assistant_only_loss=True, dataset_num_proc=processes, max_length=TOKENS
+    )
+    SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
 
 
 def peer(args: argparse.Namespace, scratch: Path) -> Iterator[Figure]:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from benchmarks.checkpoint import LLAMA_8B, save_random_model
 from benchmarks.speed.contenders import Contender, Lorapipe, Trl
 from benchmarks.speed.job import Job
-from benchmarks.speed.rows import math_rows, preference_rows, prose
+from benchmarks.speed.rows import Row, math_rows, preference_rows, prose
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -53,15 +53,19 @@ def system_prompt(folder: Path, data: Path | None) -> Case:
     return Case(job, [Lorapipe("lorapipe"), trl(1)], [trl(2), trl(2, padding_free=True)])
 
 
-def dpo(folder: Path, data: Path | None) -> Case:
+def short_pairs(data: Path | None) -> list[Row]:
+    """The first 12 whose conversations have at most 1,024 tokens."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
-    def fits(row: dict[str, Any]) -> bool:
+    def fits(row: Row) -> bool:
         conversations = (row["prompt"] + row[side] for side in ("chosen", "rejected"))
         return all(len(tokenizer.apply_chat_template(turns, return_dict=False)) <= 1024 for turns in conversations)
 
-    rows = list(filter(fits, preference_rows(data)))[:12]
-    job = Job(folder, MODEL, rows, {"gradient_accumulation_steps": 4}, steps=3, warm_up_steps=0)
+    return list(filter(fits, preference_rows(data)))[:12]
+
+
+def dpo(folder: Path, data: Path | None) -> Case:
+    job = Job(folder, MODEL, short_pairs(data), {"gradient_accumulation_steps": 4}, steps=3, warm_up_steps=0)
     return Case(job, [Lorapipe("lorapipe"), trl(1)], [trl(2), trl(1, precompute_ref_log_probs=True)])
 
 

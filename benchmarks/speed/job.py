@@ -13,7 +13,7 @@ from lorapipe.dataloader import PipelineDataLoader, load_tokenizer, prepare_data
 from lorapipe.ranks import Ranks
 from tests.support.runs import write_config, write_rows
 
-RANK, RATE = 16, 1e-4
+RANK = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Job:
     warm_up_steps: int = 1
     dtype: str = "float32"
     nf4: bool = False
+    rate: float = 1e-4
 
     @property
     def is_dpo(self) -> bool:
@@ -38,7 +39,7 @@ class Job:
             "model": self.model,
             "output_dir": self.folder / "runs",
             "cache_dir": self.folder / "cache",
-            "datasets": [{"dataset_path": write_rows(self.folder / "rows.jsonl", self.rows), "sequence_len": 4096}],
+            "datasets": [{"dataset_path": write_rows(self.folder / "rows.jsonl", self.rows)}],
             "model_weight_dtype": self.dtype,
             "load_in_4bit": self.nf4,
             "lora_rank": RANK,
@@ -46,7 +47,7 @@ class Job:
             "max_steps": self.steps,
             "save_every_n_epochs": 0,
             "save_checkpoint_on_epoch_end": False,
-            "optimizer": {"lr": RATE},
+            "optimizer": {"lr": self.rate},
             "rl": {"method": "dpo", "dpo_beta": 0.1} if self.is_dpo else None,
             **self.batching,
         }
@@ -77,7 +78,7 @@ class Job:
             sequences = [row.sequences[0] for row in rows]
             return [{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in sequences]
 
-        facts = {"model": self.model, "dtype": self.dtype, "nf4": self.nf4, "rank": RANK, "rate": RATE}
+        facts = {"model": self.model, "dtype": self.dtype, "nf4": self.nf4, "rank": RANK, "rate": self.rate}
         facts |= {"warm_up": rows_of(self.planned_steps[: self.warm_up_steps]), "timed": rows_of(self.timed_steps)}
         path = self.folder / "peer.json"
         path.write_text(json.dumps(facts | {"steps": len(self.timed_steps)}))

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,12 @@ def announce(line: str) -> None:
 class Stopwatch(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         announce("BEGIN")
+        self._began, self._curve = time.perf_counter(), []
+
+    def on_log(self, arguments: Any, state: Any, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs and state.is_world_process_zero:
+            self._curve.append((time.perf_counter() - self._began, logs["loss"]))
+            Path(arguments.output_dir, "curve.json").write_text(json.dumps(self._curve))
 
     def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
         if state.global_step == state.max_steps:
