@@ -79,7 +79,9 @@ def experts(folder: Path) -> bool:
         for weight in weights:
             weight.moved(lambda tensor, stored=stored: stored.append(tensor) or tensor)
         shares[name] = sum(tensor.nbytes for tensor in stored) / sum(2 * weight.shape.numel() for weight in weights)
-    print("\nExperts' share of their bfloat16 bytes:", ", ".join(f"{name} {share:.3f}" for name, share in shares.items()))
+    print(
+        "\nExperts' share of their bfloat16 bytes:", ", ".join(f"{name} {share:.3f}" for name, share in shares.items())
+    )
     return max(shares.values()) < 0.3
 
 

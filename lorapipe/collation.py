@@ -5,7 +5,7 @@ on the host, with no read from the device.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -52,8 +52,6 @@ class TokenBatch:
     window: int | None = None
     """An attention window that overrides the model's."""
     wants_statistics: bool = False
-    rotary_tables: dict[str | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Filled by the stage's first layer of each type, for the others."""
 
     @property
     def device(self) -> torch.device:

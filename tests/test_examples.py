@@ -32,7 +32,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_fits_its_cards_with_every_row_at_full_length(name, tmp_path, capsys, caplog):
+def test_an_example_fits_its_cards_with_every_row_at_full_length(name, tmp_path, capsys):
     example = EXAMPLES[name]
     length = example["datasets"][0]["sequence_len"]
     dataset = dataset_of(tmp_path / "rows.jsonl", [length] * example.get("global_batch_size", 32))
@@ -41,7 +41,8 @@ def test_an_example_fits_its_cards_with_every_row_at_full_length(name, tmp_path,
         write_rows(tmp_path / "rows.jsonl", rows)
     local = {"model": save_shape(tmp_path / "model", **SHAPES[example["model"]]), "datasets": [dataset]}
     path = write_config(tmp_path / "config.toml", example | local | {"output_dir": tmp_path, "cache_dir": tmp_path})
-    assert main(["plan", "--config", str(path), "--json"]) == 0
+    cards = ",".join(map(str, example["gpu_memory_gib"]))
+    assert main(["plan", "--config", str(path), "--gpus", cards, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["fits"]
 
 

@@ -4,6 +4,7 @@ The exit status is 1 if it does not fit.
 """
 
 import json
+import logging
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -15,6 +16,8 @@ from lorapipe.commands.options import add_config_arguments
 if TYPE_CHECKING:
     from lorapipe.config import Config
     from lorapipe.planner import Hardware, Report
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -73,6 +76,8 @@ def _hardware(config: "Config", asked: tuple[float, ...] | None, ranks: int, gpu
 
     if asked:
         return Hardware(tuple(Card(size * GIB) for size in asked))
+    if not gpus:
+        logger.info("There is no GPU here, so this plan is for the CPU. To plan for cards, add --gpus 24,24.")
     # Ranks beyond this machine's cards are taken to be on machines like it.
     devices = [torch.device(f"cuda:{rank % gpus}" if gpus else "cpu") for rank in range(ranks)]
     return Hardware.configured([Card.of(device, ranks) for device in devices], config)

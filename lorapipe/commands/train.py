@@ -71,7 +71,7 @@ def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
     from lorapipe.launch.member import join_run
 
     with join_run(config.timeout_seconds) as member:
-        from lorapipe.launch.sharing import check_output_dir_is_shared
+        from lorapipe.sharing import check_output_dir_is_shared
         from lorapipe.trainer import train
 
         check_output_dir_is_shared(config.output_dir, member.ranks)

@@ -42,7 +42,7 @@ class SavingKeys(Table):
     checkpoint_steps: PositiveInt | None = None
     """Write a checkpoint every so many steps."""
     checkpoint_every_n_minutes: NonNegativeFloat | None = None
-    """Write a checkpoint when so many minutes have passed since the last."""
+    """Write a checkpoint when so many minutes have passed since the last. Default: an hourly stopgap."""
     keep_states: PositiveInt | None = None
     """Keep only so many checkpoints, and so many `stepN` exports of the current start. Default, or -1: all."""
     resume_from_checkpoint: bool | str = False
@@ -53,8 +53,3 @@ class SavingKeys(Table):
     """Upload the final export."""
     after_export: tuple[str, ...] = ()
     """A command to run after each export, as a list of arguments. `{dir}` stands for the export's folder."""
-
-    @field_validator("keep_states", mode="before")
-    @classmethod
-    def _keep_all(cls, count: object) -> object:
-        return None if count == -1 else count

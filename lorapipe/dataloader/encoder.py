@@ -99,7 +99,7 @@ class Encoder:
         builders: dict[int, BlockBuilder] = {}
         documents = []
         for index, place, shape, example, parts in rows:
-            pieces = [part and next(tokenized) for part in parts]
+            pieces: list[Any] = [part and next(tokenized) for part in parts]
             with self._reading(place, report):
                 if isinstance(example[0], Document):
                     documents += self._document(example[0], pieces[0][0], report)

@@ -75,7 +75,8 @@ def _tokenize_all(config: Config, tokenizer: Any) -> list[_Tokenized]:
 
 
 def _tokenize(entry: DatasetEntry, config: Config, limits: ModelLimits, cache: Cache) -> _Tokenized:
-    sources, eval_size, overlong = (Source.of(entry),), entry.eval_size, entry.overlong
+    sources: Sequence[Source] = [Source.of(entry)]
+    eval_size, overlong = entry.eval_size, entry.overlong
     if entry.dataset_type == "axolotl":
         file = read_axolotl(entry, keep_templates=not config.chat_template)
         if file.unused_keys:

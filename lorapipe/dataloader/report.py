@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 _EXAMPLES = 5
 
@@ -22,6 +23,11 @@ class Report:
     """The place and the cause of the first few bad rows."""
     template_date: str = ""
     """The date that the chat template writes, if it writes one."""
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Report":
+        fields: dict[str, Any] = {k: Counter(v) if isinstance(v, dict) else v for k, v in stored.items()}
+        return cls(**fields)
 
     def add(self, other: "Report") -> None:
         self.read += other.read

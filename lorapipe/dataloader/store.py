@@ -1,7 +1,6 @@
 """Tokenized rows on disk: ids and labels end to end, and one entry of facts for each row. Read memory-mapped."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -114,8 +113,7 @@ class Store:
         self._folder, self._megatron_files = folder, megatron_files
         self.facts = self._map("facts", FACTS)
         stored = json.loads((folder / "report.json").read_text())
-        fields = {key: Counter(value) if isinstance(value, dict) else value for key, value in stored["report"].items()}
-        self.report = Report(**fields)
+        self.report = Report.from_json(stored["report"])
         self.added_token_ids: list[int] = stored["added_token_ids"]
         # Mapped now: a run goes on even if its cache is deleted under it.
         self._tokens = None if megatron_files else (self._map("input_ids", "<i4"), self._map("labels", "<i4"))

@@ -84,6 +84,8 @@ class StageEngine(PipelineEngine):
     """DeepSpeed's schedule, transfers and gradient averaging, in its fp32 mode whatever the model's dtype: its bf16
     mode would cast the adapters. The update is ours, because its clipping sees one stage's norm only."""
 
+    grad_layer: Any
+
     def __init__(
         self,
         module: StageModule,
@@ -190,13 +192,13 @@ class VEngine(DualPipeVEngine, StageEngine):
     def _exec_send_grads(self, buffer_id: int, phase: int) -> None:  # type: ignore[override]
         self.module.activate_phase(phase)
         if self.module.needs_input_gradient:
-            super()._exec_send_grads(buffer_id, phase)
+            DualPipeVEngine._exec_send_grads(self, buffer_id, phase)
         self.pipe_buffers["inputs"][buffer_id] = None
 
     def _exec_recv_grads(self, buffer_id: int, phase: int) -> None:  # type: ignore[override]
         self.module.activate_phase(phase)
         if self.module.needs_output_gradient:
-            super()._exec_recv_grads(buffer_id, phase)
+            DualPipeVEngine._exec_recv_grads(self, buffer_id, phase)
 
     _INSTRUCTION_MAP: ClassVar[dict[type, Callable[..., None]]] = {
         **DualPipeVEngine._INSTRUCTION_MAP,

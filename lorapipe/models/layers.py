@@ -46,6 +46,7 @@ class DecoderLayerPipe(nn.Module):
     def __init__(self, model: "CausalLMPipe", index: int) -> None:
         super().__init__()
         name = model.skeleton.layer_name(index)
+        self.layer: Any
         self.layer, self._host_weights = model.loader.load(name)
         lean.fuse_norms(self.layer)
         if model.recomputes_gates and lean.is_gated_mlp(self.layer.mlp):

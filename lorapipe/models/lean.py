@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ class GatedMlp(nn.Module):
     That repeats no large product, since a recomputation stops once `down_proj` has saved its input.
     """
 
-    def __init__(self, mlp: nn.Module, fused_swiglu: Gate | None, has_dropout: bool) -> None:
+    def __init__(self, mlp: Any, fused_swiglu: Gate | None, has_dropout: bool) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         self.act_fn = mlp.act_fn
@@ -51,7 +52,7 @@ def fuse_norms(layer: nn.Module) -> None:
             layer.set_submodule(name, fused)
 
 
-def _is_plain_rms_norm(module: nn.Module) -> bool:
+def _is_plain_rms_norm(module: Any) -> bool:
     """By what it computes: under this name some families add one to the weight."""
     is_candidate = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
     if not is_candidate or parametrize.is_parametrized(module):

@@ -1,5 +1,7 @@
 """Giving one part of the skeleton its weights: read, quantized and placed one matrix at a time."""
 
+from typing import Any
+
 import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.integrations import dequantize_module_weight
@@ -76,7 +78,7 @@ class Loader:
             self._start_magnitude(module)
         return module
 
-    def _is_quantizable(self, parameter: nn.Parameter) -> bool:
+    def _is_quantizable(self, parameter: Tensor) -> bool:
         name = self._origins.get(parameter, "")
         in_layer = self._skeleton.layer_of(name) is not None
         is_matrix = name.endswith(PROJECTIONS) or (parameter.ndim == 2 and name.endswith(".weight"))
@@ -97,7 +99,7 @@ class Loader:
             return None
         return self._keep_on_host(stored) if is_offloaded else stored
 
-    def _load_experts(self, wrapped: nn.Module, base: nn.Module) -> Experts:
+    def _load_experts(self, wrapped: nn.Module, base: Any) -> Experts:
         adapters = {}
         while isinstance(wrapped, ParamWrapper):
             wrapped.lora_A, wrapped.lora_B = (

@@ -120,7 +120,7 @@ class CausalLMPipe:
         return (self.config.focal_loss_gamma or 1.0) if self.config.loss_type == "focal_loss_star" else 1.0
 
     @torch.no_grad()
-    def inspect_embedding(self, embedding: nn.Module) -> None:
+    def inspect_embedding(self, embedding: Any) -> None:
         """Base models often reserve their chat tokens and leave the rows at zero, where no adapter can use them."""
         if self.first_trainable_layer == 0 or self.device.type == "meta" or not self._special_tokens:
             return

@@ -1,6 +1,8 @@
 """Which matrices are quantized, and how."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import bitsandbytes as bnb
@@ -13,6 +15,9 @@ from lorapipe.errors import UserError
 from lorapipe.models.frozen import FourBitWeight, FrozenWeight, HqqWeight, Int8Weight, PlainWeight
 
 logger = logging.getLogger(__name__)
+
+PIECE = 2**20
+"""Weights that are quantized to four bits at once."""
 
 
 class Quantizer:
@@ -49,12 +54,15 @@ class Quantizer:
         if settings.bits == 8:
             integers, row_maxima, _ = bnb.functional.int8_vectorwise_quant(matrix.half())
             return Int8Weight(integers, row_maxima, settings.llm_int8_threshold, self._dtype)
-        packed, state = bnb.functional.quantize_4bit(
-            matrix,
+        quantize = partial(
+            bnb.functional.quantize_4bit,
             quant_type=settings.bnb_4bit_quant_type,
             compress_statistics=settings.bnb_4bit_use_double_quant,
             quant_storage=getattr(torch, settings.bnb_4bit_quant_storage),
         )
+        # Double quantization centres the scales on the mean of them all.
+        in_one_go = settings.bnb_4bit_use_double_quant or matrix.numel() <= PIECE
+        packed, state = quantize(matrix) if in_one_go else _piece_by_piece(quantize, matrix)
         state.dtype = self._compute_dtype(settings.bnb_4bit_compute_dtype)
         return FourBitWeight(packed, state)
 
@@ -78,6 +86,14 @@ class Quantizer:
 
     def _compute_dtype(self, name: str | None) -> torch.dtype:
         return getattr(torch, name) if name else self._dtype
+
+
+def _piece_by_piece(quantize: Callable[[Tensor], Any], matrix: Tensor) -> tuple[Tensor, QuantState]:
+    """The same result, as blocks are independent. On a CPU bitsandbytes makes several float32 copies of its input."""
+    packed, states = zip(*map(quantize, matrix.flatten().split(PIECE)), strict=True)
+    state = states[0]
+    state.absmax, state.shape = torch.cat([each.absmax for each in states]), matrix.shape
+    return torch.cat(packed), state
 
 
 def hqq_settings(table: Hqq, module_name: str) -> dict[str, Any]:

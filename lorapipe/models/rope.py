@@ -74,6 +74,9 @@ class Rope:
         self._is_dynamic_yarn = keys.rope_scaling is not None and keys.rope_scaling.type == "dynamic-yarn"
         self._has_layer_types = "rope_type" not in text_config.rope_parameters
         self._fixed: dict[str | None, tuple[Tensor, Tensor]] = {}
+        # One micro-batch passes through all of a stage's layers before the next does.
+        self._latest_batch: TokenBatch | None = None
+        self._latest: dict[str | None, tuple[Tensor, Tensor]] = {}
 
     def is_fixed_up_to(self, length: int) -> bool:
         """Whether all rows up to this long have the same frequencies."""
@@ -84,9 +87,11 @@ class Rope:
 
     def tables(self, batch: TokenBatch, layer_type: str | None) -> tuple[Tensor, Tensor]:
         kind = layer_type if self._has_layer_types else None
-        if kind not in batch.rotary_tables:
-            batch.rotary_tables[kind] = self._for_batch(batch, kind)
-        return batch.rotary_tables[kind]
+        if batch is not self._latest_batch:
+            self._latest_batch, self._latest = batch, {}
+        if kind not in self._latest:
+            self._latest[kind] = self._for_batch(batch, kind)
+        return self._latest[kind]
 
     def _for_batch(self, batch: TokenBatch, kind: str | None) -> tuple[Tensor, Tensor]:
         longest, positions = max(batch.span_lengths), batch.position_ids

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +21,7 @@ class Skeleton:
         self.decoder_name = next(name for name, module in self.model.named_modules() if module is self.decoder)
         self._layer_name = re.compile(rf"{re.escape(self.decoder_name)}\.layers\.(\d+)\.")
 
-        experts = {name: module for name, module in self.text_modules().items() if is_experts(module)}
+        experts: dict[str, Any] = {name: module for name, module in self.text_modules().items() if is_experts(module)}
         self.expert_count = next((len(module.down_proj) for module in experts.values()), 0)
         blocks = [name.rpartition(".")[0] for name in experts]
         self.router_names = [

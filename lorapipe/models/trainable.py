@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
-from torch import nn
+from torch import Tensor, nn
 
 from lorapipe.config import Config
 from lorapipe.errors import UserError
@@ -20,7 +20,7 @@ from lorapipe.models.skeleton import Skeleton
 class Trainable:
     parameters: dict[str, nn.Parameter]
     """On the meta device, by the name that exports and checkpoints use. A tied weight has one name."""
-    origins: dict[nn.Parameter, str]
+    origins: dict[Tensor, str]
     """The base model's tensor that each parameter starts from, frozen or not. Adapters have none."""
     lora_config: LoraConfig | None
 
@@ -31,7 +31,7 @@ def mark_trainable(config: Config, skeleton: Skeleton) -> Trainable:
         raise UserError(
             f"layers_to_transform names layer {outside[0]}, but the model's layers are 0 to {skeleton.layer_count - 1}."
         )
-    origins = {parameter: name for name, parameter in skeleton.model.named_parameters()}
+    origins: dict[Tensor, str] = {parameter: name for name, parameter in skeleton.model.named_parameters()}
     if config.full_fine_tune:
         return Trainable(_pick_own_weights(config, skeleton), origins, None)
     lora_config = lora_config_for(config, skeleton)
@@ -74,9 +74,9 @@ def add_adapters(skeleton: Skeleton, lora_config: LoraConfig, dropout: float = 0
     return {name.removeprefix(PEFT_PREFIX): parameter for name, parameter in saved.items() if parameter.requires_grad}
 
 
-def _unwrap_whole_modules(skeleton: Skeleton, origins: dict[nn.Parameter, str]) -> dict[nn.Parameter, str]:
+def _unwrap_whole_modules(skeleton: Skeleton, origins: dict[Tensor, str]) -> dict[Tensor, str]:
     """Keep only the copy that trains: PEFT's wrapper would have the frozen original loaded too."""
-    copies: dict[nn.Parameter, str] = {}
+    copies: dict[Tensor, str] = {}
     for name, module in list(skeleton.model.named_modules()):
         if not isinstance(module, ModulesToSaveWrapper):
             continue

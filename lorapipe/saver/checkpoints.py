@@ -17,8 +17,8 @@ from lorapipe.batch import Position
 from lorapipe.errors import UserError
 from lorapipe.ranks import Ranks
 from lorapipe.saver.shards import write_shards
-from lorapipe.saver.storage import require_shared
 from lorapipe.saver.whole import MANIFEST, read_json, to_json, whole_folder, writing_to
+from lorapipe.sharing import require_shared
 from lorapipe.state import ParameterState, TrainingState
 
 FORMAT_VERSION = 1

@@ -24,6 +24,7 @@ from lorapipe.saver.resume import Resume
 from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start, sync_logs
 from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests
 from lorapipe.saver.whole import StorageError, discard, set_aside, writing_to
+from lorapipe.sharing import require_shared
 from lorapipe.state import Exportable, TrainingState
 
 logger = logging.getLogger(__name__)
@@ -159,7 +160,7 @@ class Saver:
 
     def _open(self) -> None:
         self.folder = self._on_main(self._open_folder)
-        storage.require_shared(self.folder / RESOLVED_CONFIG, self._ranks)
+        require_shared(self.folder / RESOLVED_CONFIG, self._ranks)
         self._commands = AfterExport(self._config.after_export if self._ranks.is_main else (), self.folder)
         self._cleanup.callback(self._commands.abandon)
         self._commands.take_up_notes()

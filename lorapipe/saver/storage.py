@@ -1,8 +1,7 @@
-"""Foreseeing trouble with the disk: too little room, or a folder that not every machine sees."""
+"""Foreseeing a full disk."""
 
 import logging
 import shutil
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,16 +9,12 @@ import torch
 from rich.filesize import decimal
 
 from lorapipe.config import Config
-from lorapipe.errors import UserError
 from lorapipe.ranks import Ranks
 from lorapipe.saver.shards import stored_bytes
 from lorapipe.saver.whole import StorageError
 from lorapipe.state import Exportable, TrainingState
 
 logger = logging.getLogger(__name__)
-
-SHARING_PATIENCE_SECONDS = 60
-"""NFS remembers for this long that a file was missing."""
 
 
 @dataclass
@@ -60,26 +55,6 @@ def warn_if_room_is_short(folder: Path, sizes: Sizes, keep_states: int | None) -
             f"The disk of {folder} has {decimal(free)} free, but {checkpoints} checkpoints and an export take about "
             f"{decimal(needed)}. Free some space, or saves will fail."
         )
-
-
-def require_shared(file: Path, ranks: Ranks) -> None:
-    """Check that every rank sees what rank 0 sees in the file. Collective."""
-    expected = ranks.decide(lambda: _content(file))
-    deadline = time.monotonic() + SHARING_PATIENCE_SECONDS
-    while blind := [rank for rank, sees in enumerate(ranks.gather(_content(file) == expected)) if not sees]:
-        if ranks.broadcast(time.monotonic() > deadline):
-            raise UserError(
-                f"Rank {', '.join(map(str, blind))} cannot see {file.parent}. On several machines, output_dir must be "
-                "on storage that they share, mounted at the same path on each."
-            )
-        time.sleep(0.5)
-
-
-def _content(file: Path) -> bytes | None:
-    try:
-        return file.read_bytes()
-    except OSError:
-        return None
 
 
 def folder_size(folder: Path) -> int:

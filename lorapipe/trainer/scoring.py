@@ -55,7 +55,7 @@ class Scorer:
         """Over all replicas' shares of the passes; the same on every rank."""
         metrics = None
         if self._engine.has_head:
-            pieces = defaultdict(list)
+            pieces: dict[str, list[Tensor]] = defaultdict(list)
             for scored in passes:
                 for name, values in scored.figures.items():
                     pieces[name] += values

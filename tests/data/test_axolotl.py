@@ -56,7 +56,7 @@ def test_completion_keeps_documents_apart_and_val_set_size_wins(space):
     text = {"path": "a.jsonl", "type": "completion", "field": "body"}
     assert space.texts(space.mix(entry(space, text, sequence_len=4)).train) == ["abcd", f"e{END}", f"fg{END}"]
 
-    data = space.mix(entry(space, text, {"path": "b.jsonl", "type": "alpaca"}, top={"val_set_size": 1}, eval_size=2))
+    data = space.mix(entry(space, text, {"path": "b.jsonl", "type": "alpaca"}, top={"val_set_size": "1"}, eval_size=2))
     assert len(data.evals["dataset0"]) == 1
     assert sorted(row.index for rows in (data.train, data.evals["dataset0"]) for row in rows) == [0, 1, 2]
 

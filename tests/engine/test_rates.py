@@ -26,7 +26,9 @@ def rates(total=20, per_epoch=10, **keys):
 def test_after_the_warm_up_the_schedules_are_transformers(name, keys, stock_name, stock_settings):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     stock = get_scheduler(stock_name or name, optimizer, 4, 20, stock_settings).lr_lambdas[0]
-    assert rates(lr_scheduler=name, warmup_steps=4, **keys) == pytest.approx([0.25, 0.5, 0.75, 1, *map(stock, range(4, 20))])
+    assert rates(lr_scheduler=name, warmup_steps=4, **keys) == pytest.approx(
+        [0.25, 0.5, 0.75, 1, *map(stock, range(4, 20))]
+    )
 
 
 def test_stairs():

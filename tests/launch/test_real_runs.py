@@ -78,10 +78,10 @@ def test_two_nodes_give_the_one_node_result(launch, on_one_node, tmp_path):
 
 
 def be_a_machine_with_its_own_disk():
-    from lorapipe.saver import storage
+    from lorapipe import sharing
 
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    storage.SHARING_PATIENCE_SECONDS = 0
+    sharing.SHARING_PATIENCE_SECONDS = 0
     if os.environ["RANK"] == "1":
         read_bytes = Path.read_bytes
         Path.read_bytes = lambda path: read_bytes(Path(str(path).replace("/runs/", "/its_own_runs/")))

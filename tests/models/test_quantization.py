@@ -7,6 +7,7 @@ from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
 from transformers import BitsAndBytesConfig
 
 from lorapipe.errors import UserError
+from lorapipe.models import quantization
 from lorapipe.models.experts import ExpertProjection
 from lorapipe.models.frozen import FourBitWeight
 from lorapipe.models.linear import FrozenLinear
@@ -94,6 +95,15 @@ def test_dora_on_quantized_weights(name, llama, tmp_path):
     adapter = save_adapter(llama, tmp_path, use_dora=True)
     whole = WholeModel(llama, init_adapter=adapter, quantization=table)
     assert_same(whole.gradients(ROWS), expected_gradients(llama, adapter, round_trip))
+
+
+@pytest.mark.parametrize("storage", ["uint8", "float32"])
+def test_quantizing_piece_by_piece_gives_the_same_bits(storage, llama, monkeypatch):
+    table = {"bnb": {"bnb_4bit_quant_storage": storage}}
+    at_once = stored_weights(WholeModel(llama, quantization=table))
+    monkeypatch.setattr(quantization, "PIECE", 15 * 64)
+    for pieces, whole in zip(stored_weights(WholeModel(llama, quantization=table)), at_once, strict=True):
+        assert torch.equal(pieces.dequantize(), whole.dequantize())
 
 
 def test_int8_matches_bitsandbytes_own_layers(llama, adapter):

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from lorapipe import sharing
 from lorapipe.errors import LorapipeError, UserError
 from lorapipe.ranks import Ranks
-from lorapipe.saver import storage
 from lorapipe.saver.shards import write_model
 from tests.saving.fakes import NAMES, assert_same, resume, run
 
@@ -103,7 +103,7 @@ def test_damage_that_one_rank_finds_sends_all_to_the_checkpoint_before(tmp_path,
 @pytest.mark.parametrize("start", [run, resume])
 def test_storage_that_a_rank_cannot_see_is_named(tmp_path, on_ranks, monkeypatch, start):
     run(tmp_path, killed_after=4)
-    monkeypatch.setattr(storage, "SHARING_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(sharing, "SHARING_PATIENCE_SECONDS", 0)
 
     def on_another_machine(path):
         raise FileNotFoundError(path)

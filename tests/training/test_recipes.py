@@ -66,7 +66,9 @@ def test_float16_finds_its_loss_scale_without_being_stopped(llama, adapter, tmp_
     skipped = 10 - len(run.series("train/loss"))
     assert 3 <= skipped < 10
     assert run.series("train/loss_scale")[-1] == 2 ** (16 - skipped)
-    assert run.series("train/loss")[0] == pytest.approx(token_losses(load_model(llama, adapter), ROWS).sum().item(), 1e-3)
+    assert run.series("train/loss")[0] == pytest.approx(
+        token_losses(load_model(llama, adapter), ROWS).sum().item(), 1e-3
+    )
 
 
 def poison(epochs):
@@ -74,11 +76,15 @@ def poison(epochs):
     from lorapipe.trainer.scoring import ScoredPass
 
     loss = ScoredPass.loss
-    ScoredPass.loss = lambda self, out, batch: loss(self, out, batch) * (torch.nan if batch.source.place[0] in epochs else 1)
+    ScoredPass.loss = lambda self, out, batch: (
+        loss(self, out, batch) * (torch.nan if batch.source.place[0] in epochs else 1)
+    )
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_its_rows_are_named(llama, adapter, tmp_path):
-    run = one_step(tmp_path, llama, ROWS, init_adapter=adapter, epochs=2, pipeline_stages=2, prepare=partial(poison, [0]))
+    run = one_step(
+        tmp_path, llama, ROWS, init_adapter=adapter, epochs=2, pipeline_stages=2, prepare=partial(poison, [0])
+    )
     assert "Skipped step 1" in run.output
     assert "dataset0 row 7" in run.output
     reference = load_model(llama, adapter)

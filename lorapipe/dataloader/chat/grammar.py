@@ -12,16 +12,16 @@ from lorapipe.dataloader.examples import BadRowError, Message
 from lorapipe.errors import UserError
 
 _ASKED, _REPLIED, _FOLLOWED, _ENDED, _TOOL = "Qz1asked", "Qz2replied", "Qz3followed", "Qz4ended", "qz5tool"
-_USER = {"role": "user", "content": _ASKED}
+_USER: Message = {"role": "user", "content": _ASKED}
 _REPLY = {"role": "assistant", "content": _REPLIED}
-_LAST_REPLY = {"role": "assistant", "content": _ENDED}
-_CALL = {
+_LAST_REPLY: Message = {"role": "assistant", "content": _ENDED}
+_CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"type": "function", "function": {"name": "look_up", "arguments": {"word": _REPLIED}}}],
 }
-_TWO_CALLS = {**_CALL, "tool_calls": [*_CALL["tool_calls"]] * 2}
-_RESULT = {"role": "tool", "content": _FOLLOWED}
+_TWO_CALLS = {**_CALL, "tool_calls": _CALL["tool_calls"] * 2}
+_RESULT: Message = {"role": "tool", "content": _FOLLOWED}
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A."}}, "required": ["word"]}
 _TOOLS = [{"type": "function", "function": {"name": "look_up", "description": _TOOL, "parameters": _PARAMETERS}}]
 
