@@ -82,8 +82,9 @@ class Loader:
         name = self._origins.get(parameter, "")
         in_layer = self._skeleton.layer_of(name) is not None
         is_matrix = name.endswith(PROJECTIONS) or (parameter.ndim == 2 and name.endswith(".weight"))
+        is_norm = name.endswith("norm.weight")  # Cohere's has a row for each head.
         is_router = self._skeleton.is_router(name.removesuffix(".weight"))
-        return in_layer and is_matrix and not is_router and not parameter.requires_grad
+        return in_layer and is_matrix and not (is_norm or is_router or parameter.requires_grad)
 
     def _load_matrix(self, name: str) -> FrozenWeight | None:
         """None for a plain matrix on the device, which stays a parameter."""

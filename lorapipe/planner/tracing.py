@@ -81,6 +81,8 @@ class Trace(TorchDispatchMode):
             return 4 * query.numel() * reach * (BACKWARD_ATTENTION if is_backward else 1)
         if name.startswith("int8_") and "mm" in name:
             return 2 * args[0].numel() * len(args[1])
+        if name == "_grouped_mm":
+            return 2 * args[0].numel() * args[1].shape[-1]
         formula = flop_registry.get(aten.addmm if name == "addmm_" else func.overloadpacket)
         return formula(*args, out_val=result) if formula else 0
 
@@ -101,7 +103,7 @@ def _remembered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
         return tensors[0] if is_single else tensors
 
-    result = func(*args, **kwargs)
+    result = (_grouped_product if func is aten._grouped_mm.default else func)(*args, **kwargs)
     tensors = result if isinstance(result, tuple) else (result,)
     if all(isinstance(tensor, Tensor) and tensor.is_meta for tensor in tensors) and _form(arguments) == key[2]:
         places = {id(argument): place for place, argument in enumerate(arguments)}
@@ -109,6 +111,12 @@ def _remembered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if all(id(tensor) in places or id(tensor.untyped_storage()) not in storages for tensor in tensors):
             _results[key] = isinstance(result, Tensor), [places.get(id(tensor), _form(tensor)) for tensor in tensors]
     return result
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Of experts that train. torch's meta kernel takes bfloat16 only, unlike its real ones."""
+    groups = [len(offsets)] if left.ndim == right.ndim else []
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
 def _form(value: Any) -> Any:

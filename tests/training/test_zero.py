@@ -188,7 +188,7 @@ def count_whole_layers():
     def noting(method):
         def noted(layer, *arguments):
             result = method(layer, *arguments)
-            if isinstance(layer, DecoderLayerPipe):
+            if isinstance(layer, DecoderLayerPipe) and not layer.layer.mlp.up_proj.weight.is_meta:  # The planner's.
                 storages.append(StorageWeakRef(layer.layer.mlp.up_proj.weight.untyped_storage()))
             print(f"whole layers: {len({ref.cdata for ref in storages if not ref.expired()})}")
             return result
