@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.speed.cases import CASES, Case
-from benchmarks.speed.contenders import Result
+from benchmarks.speed.contenders import Result, Trl
 from benchmarks.speed.operations import needed_work, product_rate
 
 
@@ -25,15 +25,19 @@ def compare(case: Case, runs: int, search: bool) -> None:
             print(
                 f"  run {run}, {contender.name}: {speed:,.1f} tokens/s, {result.busy_cores:.2f} cores busy", flush=True
             )
+        if run == 1:  # Of the peer's other settings, only one that beats the chosen ones is worth more runs.
+            peers = [contender for contender in contenders if isinstance(contender, Trl)]
+            fastest = min(peers, key=lambda peer: results[peer.name][0].seconds)
+            contenders = case.contenders + [fastest] * (fastest not in case.contenders)
     rate = max(rate, product_rate(job.dtype))
 
     ours = results[contenders[0].name]
     our_seconds = median(result.seconds for result in ours)
-    print(f"\n| Median of {runs} | Tokens/s | Range | Ours is | Peak GiB | Loss |\n|---|---|---|---|---|---|")
+    print("\n| Contender | Runs | Median tokens/s | Range | Ours is | Peak GiB | Loss |\n" + "|---" * 7 + "|")
     for name, found in results.items():
         speeds = [job.tokens / result.seconds for result in found]
         print(
-            f"| {name} | {median(speeds):,.1f} | {min(speeds):,.1f} to {max(speeds):,.1f} "
+            f"| {name} | {len(found)} | {median(speeds):,.1f} | {min(speeds):,.1f} to {max(speeds):,.1f} "
             f"| {job.tokens / our_seconds / median(speeds):.2f}x | {median(r.peak_gib for r in found):.2f} "
             f"| {found[0].loss:.3f} |"
         )
@@ -63,7 +67,7 @@ def main() -> None:
         "--data", type=Path, help="the folder that docs/benchmarks.md describes; default: generated rows"
     )
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--search", action="store_true", help="also try the peer's other settings")
+    parser.add_argument("--search", action="store_true", help="also try the peer's other settings, once each")
     args = parser.parse_args()
     if not args.data:
         print("No --data, so the rows are generated.")

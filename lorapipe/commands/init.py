@@ -41,7 +41,8 @@ def run(args: Namespace) -> int:
         raise UserError(f"{error.filename} exists, and is left as it is. Choose another name with --output.") from error
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}. Choose another place with --output.") from error
-    console.print(f"Wrote {output}. Next:\n  lorapipe data --config {config}\n  lorapipe train --config {config}")
+    commands = "".join(f"\n  lorapipe {command} --config {config}" for command in ("data", "plan", "train"))
+    console.print(f"Wrote {output}. Next:{commands}")
     return 0
 
 
