@@ -41,7 +41,7 @@ def compare(case: Case, runs: int, search: bool) -> None:
             f"| {job.tokens / our_seconds / median(speeds):.2f}x | {median(r.peak_gib for r in found):.2f} "
             f"| {found[0].loss:.3f} |"
         )
-    if not job.warm_up_steps:
+    if job.is_about_memory:
         growth = {name: median(r.peak_gib - r.begin.resident_gib for r in found) for name, found in results.items()}
         print("\nPeak above the loaded model:", "; ".join(f"{name} {gib:.2f} GiB" for name, gib in growth.items()))
 

@@ -79,10 +79,15 @@ def stages(folder: Path, data: Path | None) -> Case:
     return Case(job, contenders, [trl(1, threads=2), trl(2, threads=2, padding_free=True)])
 
 
+def one_row(folder: Path, model: str, ids: list[int], **keys: Any) -> Job:
+    """Recomputed, to measure memory."""
+    keys["activation_checkpointing"] = True
+    return Job(folder, model, [{"input_ids": ids}], keys, steps=1, warm_up_steps=0, is_about_memory=True)
+
+
 def long_row(folder: Path, data: Path | None) -> Case:
     ids = AutoTokenizer.from_pretrained(MODEL).encode(prose(data)[:30_000])[:4096]
-    job = Job(folder, MODEL, [{"input_ids": ids}], {"activation_checkpointing": True}, steps=1, warm_up_steps=0)
-    return Case(job, [Lorapipe("lorapipe"), trl(1, gradient_checkpointing=True)])
+    return Case(one_row(folder, MODEL, ids), [Lorapipe("lorapipe"), trl(1, gradient_checkpointing=True)])
 
 
 def _on_gpu(folder: Path, data: Path | None, quantized: bool) -> Case:

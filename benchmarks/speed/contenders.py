@@ -19,6 +19,8 @@ from benchmarks.speed.job import Job
 from tests.support.runs import Run, to_toml
 
 TIME_LIMIT = 900
+RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
+"""Where memory is measured, every contender gets this, so that the size of its process follows its tensors."""
 
 
 class Reading(NamedTuple):
@@ -56,8 +58,9 @@ class Contender:
     def run(self, job: Job) -> Result:
         raise NotImplementedError
 
-    def _watch(self, arguments: list[str], begin: str, end: str) -> tuple[Reading, Reading, list[str]]:
-        environment, command = dict(os.environ, PYTHONUNBUFFERED="1"), [sys.executable, *arguments]
+    def _watch(self, job: Job, arguments: list[str], begin: str, end: str) -> tuple[Reading, Reading, list[str]]:
+        allocator = RETURN_FREED_MEMORY if job.is_about_memory else {}
+        environment, command = dict(os.environ, **allocator, PYTHONUNBUFFERED="1"), [sys.executable, *arguments]
         if self.threads:
             environment["OMP_NUM_THREADS"] = str(self.threads)
             cores = sorted(os.sched_getaffinity(0))[-self.ranks * self.threads :]
@@ -91,6 +94,7 @@ class Lorapipe(Contender):
         last = len(job.planned_steps)
         start = "Scoring the pairs" if job.is_dpo else "Training to step"
         begin, end, _ = self._watch(
+            job,
             ["-m", "lorapipe", "train", "--config", str(job.config_path), "--ranks", str(self.ranks), *flags],
             begin=f"step {job.warm_up_steps}/" if job.warm_up_steps else start,
             end=f"step {last}/{last}",
@@ -110,7 +114,7 @@ class Trl(Contender):
     def run(self, job: Job) -> Result:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node"]
         script = [str(Path(__file__).with_name("peer.py")), str(job.peer_path), json.dumps(self.settings)]
-        begin, end, lines = self._watch([*launcher, str(self.ranks)] * (self.ranks > 1) + script, "BEGIN", "END")
+        begin, end, lines = self._watch(job, [*launcher, str(self.ranks)] * (self.ranks > 1) + script, "BEGIN", "END")
         figures = next(json.loads(line.removeprefix("RESULT")) for line in lines if line.startswith("RESULT"))
         return Result(begin, end, figures["loss"], figures["peak_gib"] * self.ranks)
 

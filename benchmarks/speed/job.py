@@ -28,6 +28,7 @@ class Job:
     dtype: str = "float32"
     nf4: bool = False
     rate: float = 1e-4
+    is_about_memory: bool = False
 
     @property
     def is_dpo(self) -> bool:
