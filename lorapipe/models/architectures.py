@@ -58,7 +58,9 @@ class GemmaForCausalLMPipe(CausalLMPipe):
 
     def transform_logits(self, logits: Tensor) -> Tensor:
         cap = self.text_config.final_logit_softcapping
-        return logits if cap is None else torch.tanh(logits / cap) * cap
+        if cap is None or self.skeleton.is_multimodal:  # There Transformers ignores the text model's cap.
+            return logits
+        return torch.tanh(logits / cap) * cap
 
 
 ARCHITECTURES = {model_type: pipe for pipe in CausalLMPipe.__subclasses__() for model_type in pipe.model_types}

@@ -44,7 +44,7 @@ TEXT_MODELS = {
     "qwen3_5_text": _QWEN35,
 }
 MULTIMODAL_MODELS = {
-    "gemma3": (_GEMMA, {**_VISION, "image_size": 32, "patch_size": 2}),
+    "gemma3": ({**_GEMMA, "final_logit_softcapping": 2.0}, {**_VISION, "image_size": 32, "patch_size": 2}),
     "mistral3": ({"sliding_window": 7}, {**_VISION, "head_dim": 8, "image_size": 28}),
     "qwen3_5": (_QWEN35, {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4}),
 }
