@@ -16,6 +16,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from lorapipe.reporting import overview
 from lorapipe.reporting.record_file import RecordFile
 from lorapipe.state import Histogram, Metrics
 
@@ -35,6 +36,8 @@ class EventFile:
         # A TensorBoard that is already running has read the dropped steps. This tells it to forget them.
         restart = Event(step=start_step + 1, session_log=SessionLog(status=SessionLog.START))
         self._opening = _record(Event(file_version="brain.Event:2")) + _record(restart)
+        if start_step == 0 and overview.TAG not in self._tags_at_start:
+            self._opening += _record(Event(summary=overview.summary()))
 
     def write(self, step: int, metrics: Metrics) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.scalars.items()]

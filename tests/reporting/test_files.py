@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import resource
 import signal
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as ServerAccumulator
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from tensorboard.plugins.custom_scalar.metadata import CONFIG_SUMMARY_TAG
 
 TRAIN, EVAL = "train/loss", "eval/[red]set/loss"
 
@@ -40,6 +43,15 @@ def disk_full_after(size):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_the_overview_is_written_once_and_has_both_losses_in_one_chart(run):
+    for start_step in (0, 0, 1):
+        with run.reporter(start_step) as reporter:
+            run.train(reporter, start_step + 1)
+    (event,) = EventAccumulator(str(run.folder)).Reload().Tensors(CONFIG_SUMMARY_TAG)
+    (pattern,) = Layout.FromString(event.tensor_proto.string_val[0]).category[0].chart[0].multiline.tag
+    assert [tag for tag in (TRAIN, EVAL, "train/loss_quantile_0.100") if re.match(pattern, tag)] == [TRAIN, EVAL]
 
 
 def test_one_entry_for_each_logged_step(run):
