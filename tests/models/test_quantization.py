@@ -161,3 +161,17 @@ def test_the_compute_dtype_is_that_of_the_products(llama):
 def test_a_group_size_that_does_not_divide_is_refused_before_loading(llama):
     with pytest.raises(UserError, match=r"group_size = 24 does not divide .*q_proj"):
         WholeModel(llama, quantization={"hqq": {"group_size": 24}})
+
+
+@pytest.mark.parametrize(
+    "table", [{"hqq": {"compute_dtype": "bfloat16"}}, {"bnb": {"bnb_4bit_compute_dtype": "bfloat16"}}]
+)
+def test_matrices_are_expanded_to_the_compute_dtype(table, llama):
+    weights = stored_weights(WholeModel(llama, quantization=table))
+    assert {weight.dequantize().dtype for weight in weights} == {torch.bfloat16}
+
+
+def test_the_outlier_threshold_reaches_every_matrix(llama):
+    """Only a card shows it in the loss: on a CPU, bitsandbytes trains through the expanded matrix."""
+    table = {"bnb": {"load_in_8bit": True, "llm_int8_threshold": 0.5}}
+    assert {weight.threshold for weight in stored_weights(WholeModel(llama, quantization=table))} == {0.5}

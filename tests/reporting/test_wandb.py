@@ -84,3 +84,9 @@ def test_a_failure_is_named_once_and_stops_nothing(run, fake_run, caplog, call):
         run.train(reporter, 1, 2)
     assert caplog.text.count("no network") == 1
     assert len((run.folder / "metrics.jsonl").read_text().splitlines()) == 2
+
+
+def test_the_run_goes_to_the_entity(run, fake_run):
+    with run.reporter(wandb={"project": "tests", "entity": "team"}) as reporter:
+        run.train(reporter, 1)
+    assert wandb.init.call_args.kwargs["entity"] == "team"

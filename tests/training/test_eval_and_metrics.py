@@ -118,3 +118,11 @@ def test_every_row_once_an_epoch_and_figures_on_logged_steps_only(llama, tmp_pat
     assert run.series("train/total_tokens_with_padding")[0] > tokens
     assert run.series("train/entropy")
     assert not any("quantile" in tag for line in run.metrics for tag in line)
+
+
+@pytest.mark.parametrize(("at_the_end", "steps"), [(True, [2, 3]), (False, [2])])
+def test_the_last_step_is_evaluated_on_request(at_the_end, steps, llama, tmp_path):
+    held_out = [{"name": "one", "dataset_path": write_rows(tmp_path / "one.jsonl", HELD_OUT["one"])}]
+    keys = {"epochs": 3, "eval_steps": 2, "eval_after_last_step": at_the_end}
+    run = one_step(tmp_path, llama, ROWS, eval_datasets=held_out, **keys)
+    assert [line["step"] for line in run.metrics if "eval/one/loss" in line] == steps
