@@ -46,6 +46,11 @@ class MicroBatch:
     def sequences(self) -> list[TokenSequence]:
         return [sequence for row in self.rows for sequence in row.sequences]
 
+    @property
+    def tokens(self) -> int:
+        """The rows' own tokens, never padding."""
+        return sum(map(len, self.sequences))
+
 
 @dataclass(frozen=True)
 class Position:
@@ -83,5 +88,4 @@ class Step:
 
     @property
     def tokens(self) -> int:
-        """The rows' own tokens, never padding."""
-        return sum(len(sequence) for row in self.rows for sequence in row.sequences)
+        return sum(micro_batch.tokens for micro_batch in self.micro_batches)

@@ -31,6 +31,11 @@ class Layout:
         return 0 if self.schedule == "dualpipev" else self.stages - 1
 
     @property
+    def fewest_micro_batches(self) -> int:
+        """In a step, on each replica. DualPipeV needs one for each chunk."""
+        return len(self.stage_layers) if self.schedule == "dualpipev" else 1
+
+    @property
     def bounds(self) -> list[int]:
         """Where each chunk begins among all pipeline layers, and where the last one ends."""
         *ends, last_end = accumulate(self.stage_layers)

@@ -74,9 +74,9 @@ def stages(folder: Path, data: Path | None) -> Case:
     contenders = [
         Lorapipe("lorapipe, two stages", {"pipeline_stages": 2}, ranks=2),
         Lorapipe("lorapipe, one stage on one core"),
-        trl(1, ranks=2),
+        trl(1, ranks=2, train_sampling_strategy="group_by_length"),
     ]
-    return Case(job, contenders, [trl(1, threads=2), trl(2, threads=2, padding_free=True)])
+    return Case(job, contenders, [trl(1, ranks=2), trl(1, threads=2), trl(2, threads=2, padding_free=True)])
 
 
 def one_row(folder: Path, model: str, ids: list[int], **keys: Any) -> Job:

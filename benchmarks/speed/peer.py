@@ -75,6 +75,7 @@ def main(job_path: Path, settings: dict[str, Any]) -> None:
             "max_length": None,
             "bf16": job["dtype"] == "bfloat16",
             "use_cpu": not ON_GPU,
+            "logging_steps": 1,  # As lorapipe does. Its loss would otherwise be the first process's alone.
             "save_strategy": "no",
             "report_to": "none",
             "disable_tqdm": True,

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lorapipe.batch import MicroBatch
 from lorapipe.collation import TokenBatch
+from lorapipe.dealing import deal
 from lorapipe.engine.scaling import LossScale
 from lorapipe.engine.updater import Update
 from lorapipe.engine.usage import BusyClock
@@ -93,9 +94,11 @@ class Engine(ABC):
 
     def _own_batches(self, work: Pass) -> list[TokenBatch]:
         """This replica's share, filled up so that all replicas make the same calls."""
-        own = list(work.micro_batches[self.replica :: self.layout.replicas])
-        fillers = [MicroBatch()] * (-(-len(work.micro_batches) // self.layout.replicas) - len(own))
-        return [work.collate(micro_batch) for micro_batch in own + fillers]
+        count, replicas = len(work.micro_batches), self.layout.replicas
+        slots = max(-(-count // replicas), self.layout.fewest_micro_batches) * replicas
+        filled = [*work.micro_batches, *[MicroBatch()] * (slots - count)]
+        own = deal([micro_batch.tokens for micro_batch in filled], replicas)[self.replica]
+        return [work.collate(filled[index]) for index in own]
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from lorapipe.batch import MicroBatch
-from lorapipe.collation import TokenBatch
 from lorapipe.config import Config
 from lorapipe.engine.base import Engine
 from lorapipe.engine.deepspeed_subclasses import StageEngine, StageModule, VEngine, VModule
@@ -35,12 +33,6 @@ class Pipeline(Engine):
         self._rate, scale = rate, self.loss_scale.value
         self._deepspeed.train_on(self._own_batches(work), lambda *outputs: scale * work.loss(*outputs))
         return self._last_update
-
-    def _own_batches(self, work: Pass) -> list[TokenBatch]:
-        """DualPipeV needs a micro-batch for each chunk."""
-        batches = super()._own_batches(work)
-        fewest = 1 if self.layout.schedule == "1f1b" else len(self.layout.stage_layers)
-        return batches + [work.collate(MicroBatch()) for _ in range(fewest - len(batches))]
 
     def _update(self, loss: Tensor | None) -> None:
         self._last_update = self._updater.step(self._rate, loss)

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate, cycle, islice, pairwise
 from typing import TypeVar
 
+from lorapipe.dealing import deal
 from lorapipe.engine.partition import balance, improve
 from lorapipe.errors import UserError
 from lorapipe.layout import Layout
@@ -61,8 +62,10 @@ class Plan:
         costs = self.costs
         forward, backward = zip(*_in_model_order(self.pass_seconds), strict=True)
         sizes = list(islice(cycle(costs.workload.sample_sizes), costs.micro_batches))
+        sizes += [0.0] * (costs.slots - len(sizes))
+        (order,) = deal(sizes, replicas=1)
         transfer = costs.dry.batch_bytes(costs.workload.typical).hidden / costs.dry.speeds.link
-        return simulate(costs.schedule, forward, backward, sizes + [0.0] * (costs.slots - len(sizes)), transfer)
+        return simulate(costs.schedule, forward, backward, [sizes[index] for index in order], transfer)
 
     @property
     def step_seconds(self) -> float:
