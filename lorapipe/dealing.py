@@ -1,4 +1,4 @@
-"""Which replica takes which of a step's micro-batches, and in what order. Neither changes the update, only the waiting."""
+"""Which replica takes which of a step's micro-batches, and in what order. This changes only how long ranks wait."""
 
 from collections.abc import Sequence
 

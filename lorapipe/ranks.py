@@ -40,6 +40,14 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def gather_on_main(self, value: T) -> list[T]:
+        """The same for large values: the other ranks get an empty list."""
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] | None = [None] * self.world_size if self.is_main else None
+        dist.gather_object(value, values, dst=0, group=self.group)
+        return values or []
+
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         box = [value]

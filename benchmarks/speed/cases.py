@@ -13,6 +13,7 @@ from benchmarks.speed.job import Job
 from benchmarks.speed.rows import Row, math_rows, preference_rows, prose
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EIGHT_ROWS = {"micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ def _other_batches() -> list[Contender]:
 
 
 def chat(folder: Path, data: Path | None) -> Case:
-    job = Job(folder, MODEL, math_rows(data, 24), {"micro_batch_size_per_gpu": 8}, steps=3)
+    job = Job(folder, MODEL, math_rows(data, 24), EIGHT_ROWS, steps=3)
     return Case(job, [Lorapipe("lorapipe"), trl(1), Trl("TRL, its defaults")], _other_batches())
 
 
 def nf4(folder: Path, data: Path | None) -> Case:
-    job = Job(folder, MODEL, math_rows(data, 24), {"micro_batch_size_per_gpu": 8}, steps=3, nf4=True)
+    job = Job(folder, MODEL, math_rows(data, 24), EIGHT_ROWS, steps=3, nf4=True)
     return Case(job, [Lorapipe("lorapipe"), trl(1)], _other_batches())
 
 
@@ -70,7 +71,8 @@ def dpo(folder: Path, data: Path | None) -> Case:
 
 
 def stages(folder: Path, data: Path | None) -> Case:
-    job = Job(folder, MODEL, math_rows(data, 32), {"gradient_accumulation_steps": 16}, steps=2)
+    batching = {"micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 16}
+    job = Job(folder, MODEL, math_rows(data, 64), batching, steps=2)
     contenders = [
         Lorapipe("lorapipe, two stages", {"pipeline_stages": 2}, ranks=2),
         Lorapipe("lorapipe, one stage on one core"),

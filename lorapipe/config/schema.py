@@ -61,10 +61,6 @@ class Config(
             return self.gradient_accumulation_steps
         return self.gradient_accumulation_steps * replicas
 
-    def accumulation_steps(self, replicas: int) -> int:
-        """The micro-batches that each replica runs in a step, fillers included."""
-        return -(-self.micro_batches_per_step(replicas) // replicas)
-
     def lookup(self, key: str) -> Any:
         """The value of a dotted key, such as `datasets.0.name`; None when its table is absent."""
         value: Any = self

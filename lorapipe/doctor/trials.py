@@ -77,7 +77,8 @@ def _train(trial: Trial, specimen: Specimen, ranks: Ranks, device: torch.device)
     longest = max(len(sequence) for micro_batch in specimen.micro_batches for sequence in micro_batch.sequences)
     scorer = Scorer(config, model, engine, ranks, _no_reference, longest, quantiles=False)
     kernels = " or ".join(sorted(set(ranks.gather(model.attention.name))))
-    kernels += ", bitsandbytes nf4" if trial.is_qlora else ""
+    kernels += ", Liger's SwiGLU" * any(ranks.gather(model.fused_swiglu is not None))
+    kernels += ", bitsandbytes nf4" * trial.is_qlora
 
     update = engine.train(work := ScoredPass(scorer, specimen.micro_batches, None, detailed=False), rate=0.0)
     while update.is_finding_scale:

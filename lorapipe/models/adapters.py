@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from lorapipe.config import Config
 from lorapipe.errors import UserError, did_you_mean
-from lorapipe.models.experts import PROJECTIONS, is_experts
-from lorapipe.models.quantization import EXPERT_NAMES_ON_DISK
+from lorapipe.models.experts import PROJECTIONS, aliases, is_experts
 from lorapipe.models.skeleton import Skeleton
 from lorapipe.seeds import derive_seed
 
@@ -141,12 +140,10 @@ def _target_test(config: Config, skeleton: Skeleton, candidates: list[str]) -> C
         return lambda name: skeleton.layer_of(name) is not None
 
     def matches(target: str, name: str) -> bool:
-        parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-        on_disk = EXPERT_NAMES_ON_DISK.get(leaf, ()) if parent.endswith(".experts") else ()
-        aliases = [name, *(f"{parent}.{alias}".lstrip(".") for alias in (leaf, *on_disk))]
+        names = [name, *aliases(name.removesuffix(".weight"))]
         if isinstance(targets, str) and not re.fullmatch(r"\w+", target):
-            return any(re.fullmatch(target, alias) for alias in aliases)
-        return any(f".{alias}".endswith(f".{target}") for alias in aliases)
+            return any(re.fullmatch(target, alias) for alias in names)
+        return any(f".{alias}".endswith(f".{target}") for alias in names)
 
     wanted = [targets] if isinstance(targets, str) else list(targets)
     try:

@@ -10,6 +10,14 @@ from lorapipe.models.frozen import FrozenWeight, PlainWeight
 from lorapipe.models.linear import ADAPTER, LowRank, project
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
+_NAMES_ON_DISK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+
+
+def aliases(module_name: str) -> list[str]:
+    """The names that a config may give a module: experts also answer to those that their matrices have on disk."""
+    parent, _, leaf = module_name.rpartition(".")
+    on_disk = _NAMES_ON_DISK.get(leaf, ()) if parent.endswith(".experts") else ()
+    return [module_name, *(f"{parent}.{name}" for name in on_disk)]
 
 
 def is_experts(module: nn.Module) -> bool:

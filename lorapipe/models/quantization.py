@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorapipe.config.model_keys import BitsAndBytes, Hqq, ModelKeys
 from lorapipe.errors import UserError
+from lorapipe.models.experts import aliases
 from lorapipe.models.frozen import FourBitWeight, FrozenWeight, HqqWeight, Int8Weight, PlainWeight
 
 logger = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ def hqq_settings(table: Hqq, module_name: str) -> dict[str, Any]:
     keys = {"nbits", "group_size", "axis", "view_as_float"}
     settings = table.model_dump(include=keys)
     for substring, overrides in table.dynamic_config.items():
-        if any(substring in alias for alias in _aliases(module_name)):
+        if any(substring in alias for alias in aliases(module_name)):
             settings |= overrides.model_dump(include=keys, exclude_unset=True)
     return settings
 
@@ -114,14 +115,4 @@ def check_hqq_shape(settings: dict[str, Any], module_name: str, shape: torch.Siz
 
 
 def _is_named(module_name: str, patterns: tuple[str, ...]) -> bool:
-    return any(f".{pattern}." in f".{alias}." for alias in _aliases(module_name) for pattern in patterns)
-
-
-def _aliases(module_name: str) -> list[str]:
-    """Experts also answer to the names that their matrices have on disk."""
-    parent, _, leaf = module_name.rpartition(".")
-    on_disk = EXPERT_NAMES_ON_DISK.get(leaf, ()) if parent.endswith(".experts") else ()
-    return [module_name, *(f"{parent}.{name}" for name in on_disk)]
-
-
-EXPERT_NAMES_ON_DISK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+    return any(f".{pattern}." in f".{alias}." for alias in aliases(module_name) for pattern in patterns)

@@ -4,6 +4,7 @@ import copy
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.utils import resolve_revision
 
 from lorapipe.errors import UserError
 from lorapipe.pretrained import find_model_file
@@ -73,7 +75,9 @@ class PretrainedWeights(WeightSource):
 
     def __init__(self, model: PreTrainedModel, location: str, revision: str | None) -> None:
         super().__init__(model)
-        self._model, self._location, self._revision = model, location, revision
+        self._model, self._location = model, location
+        # All shards come from one commit, and the Hub is asked for each only once.
+        self._find = cache(partial(find_model_file, location, revision=resolve_revision(location, revision)))
         self._files = self._read_index()
         self._companions = _quantization_companions(self._files)
         self._converters: dict[str, WeightConverter] = {}
@@ -116,9 +120,9 @@ class PretrainedWeights(WeightSource):
                 self._open(file)
 
     def _read_index(self) -> dict[str, str]:
-        if find_model_file(self._location, _SINGLE_FILE, self._revision):
+        if self._find(_SINGLE_FILE):
             return dict.fromkeys(self._open(_SINGLE_FILE).keys(), _SINGLE_FILE)
-        index = find_model_file(self._location, _INDEX, self._revision)
+        index = self._find(_INDEX)
         if index is None:
             raise UserError(
                 f"model = '{self._location}' has neither {_SINGLE_FILE} nor {_INDEX}. Only safetensors weights are "
@@ -170,7 +174,7 @@ class PretrainedWeights(WeightSource):
             raise self._error(f"{self._files[key]} lacks {key}, which the index puts there") from error
 
     def _open(self, file: str) -> Any:
-        path = find_model_file(self._location, file, self._revision)
+        path = self._find(file)
         if path is None:
             raise self._error(f"the shard {file} is missing")
         try:

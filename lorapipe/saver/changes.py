@@ -107,7 +107,7 @@ def settings(config: Config) -> dict[str, Any]:
             "modules_to_save": sorted(config.modules_to_save),
         }
     )
-    return {key: _plain(_look_up(config, key)) for key in KINDS}
+    return {key: _plain(config.lookup(key)) for key in KINDS}
 
 
 def compare(saved: dict[str, Any], current: dict[str, Any]) -> list[Change]:
@@ -166,12 +166,6 @@ def _digest(config: Config, kinds: set[Kind], *more: str) -> str:
 
 def _defaults() -> dict[str, Any]:
     return settings(Config.model_construct(model="", output_dir=Path(), datasets=()))
-
-
-def _look_up(table: Any, key: str) -> Any:
-    for name in key.split("."):
-        table = None if table is None else getattr(table, name)
-    return table
 
 
 def _plain(value: Any) -> Any:

@@ -63,7 +63,7 @@ class Exporter:
         file = "adapter_model.safetensors"
         with self.ranks.together(), drained(self.model.export_tensors()) as stream:
             own = [(name, storable(name, tensor, dtype)) for name, tensor in stream]
-        tensors = [item for share in _gather_on_main(own, self.ranks) for item in share]
+        tensors = [item for share in self.ranks.gather_on_main(own) for item in share]
         with self.ranks.together(), writing_to(folder):
             if self.ranks.is_main:
                 require_unique(name for name, _ in tensors)
@@ -106,12 +106,3 @@ def with_stop_tokens(generation_config: dict[str, Any], stop_token_ids: list[int
     # Transformers rebuilds a generation config that carries this mark from config.json, without the new tokens.
     kept = {key: value for key, value in generation_config.items() if key != "_from_model_config"}
     return kept | ({"eos_token_id": ids if len(ids) > 1 else ids[0]} if ids else {})
-
-
-def _gather_on_main(value: Any, ranks: Ranks) -> list[Any]:
-    """Unlike `Ranks.gather`, this leaves no copy of everything on every rank."""
-    if ranks.world_size == 1:
-        return [value]
-    values = [None] * ranks.world_size if ranks.is_main else None
-    torch.distributed.gather_object(value, values, dst=0, group=ranks.group)
-    return values or []

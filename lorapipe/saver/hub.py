@@ -41,6 +41,6 @@ def upload(folder: Path, record: ExportRecord, hub: Hub) -> None:
         # The Hub's client, its HTTP library and its transfer library share no base class of errors.
         raise LorapipeError(
             f"The upload to {hub.repo_id} failed: {str(error).strip().rstrip('.')}.\nThe export is whole in {folder}. "
-            f"To try again, add --resume_from_checkpoint, or run: hf upload {hub.repo_id} {folder}"
+            "To try again, add --resume_from_checkpoint."
         ) from error
     logger.info(f"Uploaded {folder} to {repo_id}.")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from lorapipe.batch import Step
 from lorapipe.config import Config
 
-SAVE, SAVE_QUIT = REQUEST_FILES = ("save", "save_quit")
+SAVE_QUIT = "save_quit"
+REQUEST_FILES = ("save", SAVE_QUIT)
 STOPGAP_MINUTES = 60
 
 

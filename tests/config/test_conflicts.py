@@ -135,17 +135,16 @@ def test_a_missing_wandb_is_named(mistakes, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "replicas", "each", "whole"),
+    ("text", "replicas", "whole"),
     [
-        ("gradient_accumulation_steps = 3", 2, 3, 6),
-        ("global_batch_size = 24\nmicro_batch_size_per_gpu = 2", 3, 4, 12),
-        ("pipeline_stages = 'auto'\ngradient_accumulation_steps = 5", 2, 3, 5),
-        ("pipeline_stages = 'auto'\nglobal_batch_size = 5", 4, 2, 5),
+        ("gradient_accumulation_steps = 3", 2, 6),
+        ("global_batch_size = 24\nmicro_batch_size_per_gpu = 2", 3, 12),
+        ("pipeline_stages = 'auto'\ngradient_accumulation_steps = 5", 2, 5),
+        ("pipeline_stages = 'auto'\nglobal_batch_size = 5", 4, 5),
     ],
 )
-def test_micro_batches_in_a_step(load, text, replicas, each, whole):
-    config = load(text, world_size=replicas)
-    assert (config.accumulation_steps(replicas), config.micro_batches_per_step(replicas)) == (each, whole)
+def test_micro_batches_in_a_step(load, text, replicas, whole):
+    assert load(text, world_size=replicas).micro_batches_per_step(replicas) == whole
 
 
 def test_without_a_world_size_any_number_of_replicas_may_come(load, mistakes):

@@ -75,7 +75,7 @@ def test_it_wins_over_the_file_and_loses_to_the_command_line(load, write, caplog
 @pytest.mark.parametrize("text", ["gradient_accumulation_steps = 9", "batch_size_tokens = 99"])
 def test_the_train_batch_size_sets_the_micro_batches(load, write, text):
     settings = {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 2}
-    assert load(f"{text}\npipeline_stages = 2", world_size=4, **write(settings)).accumulation_steps(2) == 4
+    assert load(f"{text}\npipeline_stages = 2", world_size=4, **write(settings)).micro_batches_per_step(2) == 8
 
 
 def test_tuning_gets_a_notice(load, write, caplog):
