@@ -8,12 +8,20 @@ from transformers.utils import cached_file
 from lorapipe.errors import UserError
 
 
-def read_model_config(model: str, revision: str | None = None, trust_remote_code: bool = False) -> PreTrainedConfig:
+def read_model_config(model: str, revision: str | None = None) -> PreTrainedConfig:
+    """Always of Transformers' own class, as the layers are, even where the model brings code too, as Phi-3 does."""
     try:
-        return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"model = '{model}' needs code of its own for its layers. lorapipe runs only architectures that "
+                "Transformers has, whatever trust_remote_code says."
+            ) from error
         place = "the folder has no usable config.json" if Path(model).is_dir() else "no such folder or Hub model"
         raise UserError(f"model = '{model}': {place}.\n{_first_line(error)}") from error
+    vars(config).pop("auto_map", None)  # An export would name files that it does not have.
+    return config
 
 
 def find_model_file(model: str, name: str, revision: str | None = None) -> Path | None:

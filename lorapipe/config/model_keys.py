@@ -85,7 +85,7 @@ class ModelKeys(Table):
     tokenizer: str | None = None
     """A folder or Hub id. Default: the model's."""
     trust_remote_code: bool = False
-    """Let the model's repository run its own tokenizer and config code."""
+    """Let the tokenizer run code from its repository. The layers are always Transformers' own."""
     model_weight_dtype: DtypeName | None = None
     """Default: bfloat16 on a GPU, float32 on a CPU. float16 trains with loss scaling."""
     attn_implementation: Literal["auto", "flash_attention_2", "sdpa", "eager"] = "auto"

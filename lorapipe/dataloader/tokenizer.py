@@ -59,7 +59,7 @@ class ModelLimits:
     def read(cls, config: Config, tokenizer: Any) -> "ModelLimits":
         from lorapipe.pretrained import read_model_config
 
-        model = read_model_config(config.model, config.model_revision, config.trust_remote_code).get_text_config()
+        model = read_model_config(config.model, config.model_revision).get_text_config()
         context = getattr(model, "max_position_embeddings", None)
         if context and config.rope_scaling:
             original = config.rope_scaling.original_max_position_embeddings or context

@@ -19,13 +19,13 @@ logger = logging.getLogger(__name__)
 
 def check_model(config: Config) -> None:
     """Refuse an unknown architecture, before the data is tokenized for it."""
-    _pipe_class(config, read_model_config(config.model, config.model_revision, config.trust_remote_code))
+    _pipe_class(config, read_model_config(config.model, config.model_revision))
 
 
 def open_model(
     config: Config, device: torch.device, *, tokenizer_size: int = 0, special_tokens: Mapping[int, str] | None = None
 ) -> CausalLMPipe:
-    model_config = read_model_config(config.model, config.model_revision, config.trust_remote_code)
+    model_config = read_model_config(config.model, config.model_revision)
     pipe_class = _pipe_class(config, model_config)
     if saved_quantization := vars(model_config).pop("quantization_config", None):
         config = _with_saved_quantization(config, saved_quantization)
