@@ -88,7 +88,7 @@ def one_row(folder: Path, model: str, ids: list[int], **keys: Any) -> Job:
 
 
 def long_row(folder: Path, data: Path | None) -> Case:
-    ids = AutoTokenizer.from_pretrained(MODEL).encode(prose(data)[:30_000])[:4096]
+    ids = AutoTokenizer.from_pretrained(MODEL).encode(prose(data), truncation=True, max_length=4096)
     return Case(one_row(folder, MODEL, ids), [Lorapipe("lorapipe"), trl(1, gradient_checkpointing=True)])
 
 
