@@ -32,19 +32,22 @@ def trl(rows: int, ranks: int = 1, threads: int | None = 1, **settings: Any) -> 
     return Trl(f"TRL, {', '.join(words)}", settings, ranks, threads)
 
 
-def _other_batches() -> list[Contender]:
-    grouped = trl(2, train_sampling_strategy="group_by_length")
-    return [trl(1, attention="eager"), trl(2), grouped, trl(2, padding_free=True), trl(4, padding_free=True)]
+def _batchings() -> list[Contender]:
+    """From one row at a time to two rows grouped by length, which are the fastest for a plain base and for nf4."""
+    others = [trl(1, attention="eager"), trl(2), trl(2, padding_free=True), trl(4, padding_free=True)]
+    return [trl(1), *others, trl(2, train_sampling_strategy="group_by_length")]
 
 
 def chat(folder: Path, data: Path | None) -> Case:
     job = Job(folder, MODEL, math_rows(data, 24), EIGHT_ROWS, steps=3)
-    return Case(job, [Lorapipe("lorapipe"), trl(1), Trl("TRL, its defaults")], _other_batches())
+    fastest, *others = _batchings()
+    return Case(job, [Lorapipe("lorapipe"), fastest, Trl("TRL, its defaults")], others)
 
 
 def nf4(folder: Path, data: Path | None) -> Case:
     job = Job(folder, MODEL, math_rows(data, 24), EIGHT_ROWS, steps=3, nf4=True)
-    return Case(job, [Lorapipe("lorapipe"), trl(1)], _other_batches())
+    *others, fastest = _batchings()
+    return Case(job, [Lorapipe("lorapipe"), fastest], others)
 
 
 def system_prompt(folder: Path, data: Path | None) -> Case:
