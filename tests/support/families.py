@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.support.tiny import SHAPE, byte_tokenizer, save_tiny_model
+from tests.support.tiny import SHAPE, byte_tokenizer, save_tiny_model, with_lasting_state
 
 _MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 64}
@@ -57,6 +57,6 @@ def save_family(folder, model_type):
     text, vision = MULTIMODAL_MODELS[model_type]
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, text_config={**SHAPE, **text}, vision_config=vision)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    with_lasting_state(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder

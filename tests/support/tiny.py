@@ -38,6 +38,15 @@ def byte_tokenizer(chat_template=CHATML):
     )
 
 
+def with_lasting_state(model):
+    """As initialized, Qwen3.5's recurrent state fades within a token. A leak between rows would then hardly show, and
+    the gradient of the decay is a remainder so small that rounding decides its fifth digit."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("dt_bias"):
+            parameter.data.sub_(5)
+    return model
+
+
 def save_tiny_model(folder, model_type="llama", **overrides):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**SHAPE, **overrides}))
@@ -46,6 +55,6 @@ def save_tiny_model(folder, model_type="llama", **overrides):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
-    model.save_pretrained(folder, max_shard_size="400KB")
+    with_lasting_state(model).save_pretrained(folder, max_shard_size="400KB")
     byte_tokenizer().save_pretrained(folder)
     return folder
