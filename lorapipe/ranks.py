@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from weakref import ReferenceType
 
 import torch.distributed as dist
 
@@ -22,7 +23,8 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-    group: dist.ProcessGroup | None = None
+    group: ReferenceType[dist.ProcessGroup] | None = None
+    """Weak, so that destroying the group ends its threads. One that frees a tensor as Python exits would abort it."""
 
     @property
     def is_main(self) -> bool:
@@ -32,12 +34,16 @@ class Ranks:
     def is_local_main(self) -> bool:
         return self.local_rank == 0
 
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        return self.group() if self.group else None
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self.group)
+        dist.all_gather_object(values, value, group=self._group)
         return values
 
     def gather_on_main(self, value: T) -> list[T]:
@@ -45,14 +51,14 @@ class Ranks:
         if self.world_size == 1:
             return [value]
         values: list[Any] | None = [None] * self.world_size if self.is_main else None
-        dist.gather_object(value, values, dst=0, group=self.group)
+        dist.gather_object(value, values, dst=0, group=self._group)
         return values or []
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         box = [value]
         if self.world_size > 1:
-            dist.broadcast_object_list(box, src=0, group=self.group)
+            dist.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
 
     @contextmanager

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import weakref
 from datetime import timedelta
 
 import deepspeed
@@ -42,7 +43,7 @@ def open_groups(placement: Placement) -> Ranks:
     deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(backend)
     control = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    return Ranks(placement.rank, placement.world_size, placement.local_rank, control)
+    return Ranks(placement.rank, placement.world_size, placement.local_rank, weakref.ref(control))
 
 
 def lift_timeouts() -> None:

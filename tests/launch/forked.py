@@ -32,7 +32,9 @@ def torch_variables(rank, count, port):
 class ForkedRanks:
     """Runs `body(member)` on each rank. No launcher stands by, so the ranks must end each other."""
 
-    def __init__(self, folder, count, body, *, timeout_seconds=600, variables=torch_variables, before=None, only=None):
+    def __init__(
+        self, folder, count, body, *, timeout_seconds=600, variables=torch_variables, before=None, after=None, only=None
+    ):
         self._folder = folder
         port = free_port()
         self.pids = []
@@ -47,6 +49,8 @@ class ForkedRanks:
                     before(rank)
                 with join_run(timeout_seconds) as member:
                     body(member)
+                if after:
+                    after(member)
                 status = 0
             except LorapipeError as error:
                 report_once(error)

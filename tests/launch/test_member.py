@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import deepspeed.comm
 import psutil
@@ -116,6 +117,17 @@ def test_groups_made_before_training_outwait_their_own_timeout(start):
     run = start(2, body)
     assert run.statuses() == [0, 0]
     assert run.output.split() == ["7", "7"]
+
+
+def test_no_gloo_thread_outlives_a_run_whose_member_is_still_held(start):
+    """If one frees its last message while the interpreter shuts down, a finished run ends in an abort."""
+
+    def count_gloo_threads(member):
+        print(sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
+
+    run = start(2, count_gloo_threads, after=count_gloo_threads)
+    assert run.statuses() == [0, 0]
+    assert [int(count) > 0 for count in run.output.split()] == [True, False] * 2
 
 
 def test_a_rank_that_never_comes_is_not_awaited_forever(start):

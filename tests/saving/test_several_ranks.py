@@ -27,7 +27,7 @@ def on_ranks(tmp_path_factory):
         def main(rank):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), count, rank)
-            work(Ranks(rank, count, rank, dist.group.WORLD))
+            work(Ranks(rank, count, rank))
             dist.barrier()
 
         processes = [multiprocessing.get_context("fork").Process(target=main, args=(rank,)) for rank in range(count)]
