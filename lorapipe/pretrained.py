@@ -2,10 +2,17 @@
 
 from pathlib import Path
 
+from huggingface_hub import ResolvedRevision
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.utils import cached_file
+from transformers.utils import cached_file, resolve_revision
 
 from lorapipe.errors import UserError
+
+
+def find_commit(model: str, revision: str | None) -> str | None:
+    """What a Hub branch or tag points to now. Where that cannot be told, as for a folder, `revision` itself."""
+    found = resolve_revision(model, revision)
+    return found.resolved if isinstance(found, ResolvedRevision) else revision
 
 
 def read_model_config(model: str, revision: str | None = None) -> PreTrainedConfig:

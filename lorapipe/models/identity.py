@@ -16,7 +16,7 @@ def starting_point(model: CausalLMPipe) -> str:
         # Trained modules are not quantized, and not always held in the model's dtype.
         sorted(name for name in model.trainable.parameters if ".lora_" not in name),
         model.exported_config.to_json_string(use_diff=False),
-        getattr(model.exported_config, "_commit_hash", None),
+        config.model_revision,
         (model.device.type, str(model.dtype), config.lora_weight_dtype),
         [_files(Path(folder)) for folder in (config.model, config.init_adapter) if folder],
     ]

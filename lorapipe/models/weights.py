@@ -16,10 +16,9 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-from transformers.utils import resolve_revision
 
 from lorapipe.errors import UserError
-from lorapipe.pretrained import find_model_file
+from lorapipe.pretrained import find_commit, find_model_file
 from lorapipe.seeds import derive_seed
 
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -77,7 +76,7 @@ class PretrainedWeights(WeightSource):
         super().__init__(model)
         self._model, self._location = model, location
         # All shards come from one commit, and the Hub is asked for each only once.
-        self._find = cache(partial(find_model_file, location, revision=resolve_revision(location, revision)))
+        self._find = cache(partial(find_model_file, location, revision=find_commit(location, revision)))
         self._files = self._read_index()
         self._companions = _quantization_companions(self._files)
         self._converters: dict[str, WeightConverter] = {}

@@ -72,6 +72,7 @@ def describe(model: CausalLMPipe, layout: Layout) -> dict[str, Any]:
     return {
         **asdict(layout),
         "pipeline_stages": layout.stages,
+        "model_revision": model.config.model_revision,
         "model_weight_dtype": dtype,
         "attention": model.attention.name,
         "trainable_parameters": trainable,

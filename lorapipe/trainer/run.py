@@ -8,6 +8,7 @@ from lorapipe.dataloader import PLAN_VERSION, load_tokenizer, prepare_data, prin
 from lorapipe.engine import LearningRate, make_engine, start_device
 from lorapipe.launch.member import Member
 from lorapipe.models import ModelExport, check_model, open_model
+from lorapipe.pretrained import find_commit
 from lorapipe.reporting import Reporter
 from lorapipe.saver import Saver, find_resume
 from lorapipe.trainer.arranging import arrange, describe, make_loaders
@@ -23,21 +24,25 @@ def train(
     config: Config, source: ConfigSource, member: Member, *, quantiles: bool = True, debug_rows: int | None = None
 ) -> None:
     ranks = member.ranks
+    # A Hub branch may move at any time, and every file on every rank must come from one commit.
+    pinned = _at_commit(config, ranks.decide(lambda: find_commit(config.model, config.model_revision)))
     with ranks.together():
-        check_model(config)
-        tokenizer = load_tokenizer(config)
-    data = prepare_data(config, tokenizer, ranks)
+        check_model(pinned)
+        tokenizer = load_tokenizer(pinned)
+    data = prepare_data(pinned, tokenizer, ranks)
     if debug_rows:
         if ranks.is_main:
             print_samples(data, tokenizer, debug_rows)
         return
     resume = find_resume(config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
     start = resume.position if resume else Position()
+    if resume and resume.checkpoint and (commit := resume.checkpoint.progress.resolved.get("model_revision")):
+        pinned = _at_commit(config, commit)
 
     with ranks.together():
         special_tokens = {token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids}
-        model = open_model(config, start_device(), tokenizer_size=len(tokenizer), special_tokens=special_tokens)
-    layout, memory = arrange(config, model, data, ranks, len(tokenizer))
+        model = open_model(pinned, start_device(), tokenizer_size=len(tokenizer), special_tokens=special_tokens)
+    layout, memory = arrange(pinned, model, data, ranks, len(tokenizer))
     loader, eval_loaders = make_loaders(config, model, data, layout)
     if ranks.is_main:
         print_summary(data, loader)
@@ -87,3 +92,7 @@ def train(
                     return
         # An upload may take long without being a stall.
         saver.finish()
+
+
+def _at_commit(config: Config, commit: str | None) -> Config:
+    return config.model_copy(update={"model_revision": commit})
