@@ -1,6 +1,5 @@
 """Reading a config file as people save and type it."""
 
-import codecs
 import re
 import tomllib
 import unicodedata
@@ -11,6 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from lorapipe.byte_order import marked_encoding
 from lorapipe.config.findings import Findings
 from lorapipe.config.shapes import dotted
 from lorapipe.errors import UserError, did_you_mean
@@ -18,12 +18,6 @@ from lorapipe.errors import UserError, did_you_mean
 MAX_BYTES = 1 << 20
 MAX_NESTING = 32
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _IN_STRING = "\0"
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _SMART_QUOTES = re.compile("[\u2018-\u201f\u00ab\u00bb]")
@@ -99,9 +93,8 @@ def parse_toml(text: str, findings: Findings) -> dict[str, Any]:
 
 
 def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
+    if marked := marked_encoding(data):
+        return marked
     # A config begins with an ASCII character, which in UTF-16 has one zero byte.
     return {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
 

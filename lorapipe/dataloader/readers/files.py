@@ -1,6 +1,5 @@
 """Finding data files, and opening them whatever their compression and encoding."""
 
-import codecs
 import glob
 import gzip
 import io
@@ -14,6 +13,7 @@ from typing import IO, Any
 import xxhash
 import zstandard
 
+from lorapipe.byte_order import marked_encoding
 from lorapipe.errors import UserError
 
 FORMATS = {
@@ -36,12 +36,6 @@ FORMATS = {
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def format_of(path: Path) -> str | None:
@@ -135,9 +129,8 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 
 
 def _encoding(start: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return encoding
+    if marked := marked_encoding(start):
+        return marked
     for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
         if high_bytes.count(0) > len(high_bytes) / 2:
             return encoding
