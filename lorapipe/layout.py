@@ -7,6 +7,11 @@ from typing import Literal
 Schedule = Literal["1f1b", "dualpipev"]
 
 
+def slots_for(micro_batches: int, stages: int, schedule: Schedule) -> int:
+    """A replica's micro-batches in a step, with fillers: DualPipeV needs at least one for each chunk."""
+    return max(micro_batches, 2 * stages if schedule == "dualpipev" else 1)
+
+
 @dataclass(frozen=True)
 class Layout:
     """The model is cut into chunks. Under 1F1B each stage holds one. Under DualPipeV each holds two, since the model
@@ -29,11 +34,6 @@ class Layout:
     @property
     def head_stage(self) -> int:
         return 0 if self.schedule == "dualpipev" else self.stages - 1
-
-    @property
-    def fewest_micro_batches(self) -> int:
-        """In a step, on each replica. DualPipeV needs one for each chunk."""
-        return len(self.stage_layers) if self.schedule == "dualpipev" else 1
 
     @property
     def bounds(self) -> list[int]:

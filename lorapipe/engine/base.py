@@ -18,7 +18,7 @@ from lorapipe.dealing import deal
 from lorapipe.engine.scaling import LossScale
 from lorapipe.engine.updater import Update
 from lorapipe.engine.usage import BusyClock
-from lorapipe.layout import Layout
+from lorapipe.layout import Layout, slots_for
 from lorapipe.stages import Pass, StagedModel
 from lorapipe.state import ParameterState
 
@@ -95,7 +95,7 @@ class Engine(ABC):
     def _own_batches(self, work: Pass) -> list[TokenBatch]:
         """This replica's share, filled up so that all replicas make the same calls."""
         count, replicas = len(work.micro_batches), self.layout.replicas
-        slots = max(-(-count // replicas), self.layout.fewest_micro_batches) * replicas
+        slots = slots_for(-(-count // replicas), self.layout.stages, self.layout.schedule) * replicas
         filled = [*work.micro_batches, *[MicroBatch()] * (slots - count)]
         own = deal([micro_batch.tokens for micro_batch in filled], replicas)[self.replica]
         return [work.collate(filled[index]) for index in own]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lorapipe.config import Config
 from lorapipe.engine.deepspeed_subclasses import REDUCED_AT_ONCE
-from lorapipe.layout import Schedule
+from lorapipe.layout import Schedule, slots_for
 from lorapipe.planner.dry_model import DryModel, Weights
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.simulation import Moment, fullest_moments
@@ -98,8 +98,7 @@ class StageCosts:
         in_step = min(config.micro_batches_per_step(self.replicas), workload.micro_batches)
         self.micro_batches = -(-in_step // self.replicas)
         """On each replica."""
-        self.slots = max(self.micro_batches, self.chunk_count if schedule == "dualpipev" else 1)
-        """The same with the fillers that the schedule needs."""
+        self.slots = slots_for(self.micro_batches, stages, schedule)
         self._optimizer, self._head = optimizer, dry.layer_count + 1
         # On a CPU the host's memory is the device's.
         self._has_host = hardware.is_gpu
@@ -118,10 +117,10 @@ class StageCosts:
 
     def _seconds(self, chunk: Chunk, recomputed: int) -> tuple[float, float]:
         """Of the typical micro-batch's forward pass, and of its backward pass."""
-        dry, shape = self.dry, self.workload.typical
+        dry, shape, logged = self.dry, self.workload.typical, self.config.logging_steps == 1
         forward = backward = 0.0
         for kind, is_recomputed in self._with_recomputation(chunk, recomputed):
-            passes, weights = dry.passes(kind, shape, recomputed=is_recomputed), dry.weights[kind]
+            passes, weights = dry.passes(kind, shape, recomputed=is_recomputed, logged=logged), dry.weights[kind]
             moved = weights.offloaded + is_recomputed * self._inputs_wait_on_host * dry.batch_bytes(shape).hidden
             if self.config.zero_stage == 3:
                 moved += (weights.frozen + weights.trained) * (self.replicas - 1) // self.replicas

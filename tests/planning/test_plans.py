@@ -145,6 +145,17 @@ def test_a_layers_time_is_that_of_its_products(wide):
     assert passes.forward_seconds < passes.backward_seconds < 1.5 * products
 
 
+def test_the_last_stage_is_given_time_for_the_statistics_if_every_step_is_logged(planner_for, wide):
+    def forward_seconds(logging_steps):
+        keys = {"pipeline_stages": 2, "stage_layers": [8, 8], "logging_steps": logging_steps}
+        planner, config = planner_for([24, 24], wide, **keys)
+        return [forward for ((forward, _),) in planner.plan(config).pass_seconds]
+
+    (first, last), (quiet_first, quiet_last) = forward_seconds(1), forward_seconds(10)
+    assert first == quiet_first
+    assert last > quiet_last
+
+
 def test_layers_that_differ_are_measured_apart(tmp_path):
     shape = SHAPE | TEXT_MODELS["qwen3_moe"] | {"num_hidden_layers": 9}
     keys = {"layers_to_transform": "3:8", "quantization": {"bnb": {"llm_int8_skip_modules": ["layers.6"]}}}
