@@ -6,9 +6,12 @@ python -m benchmarks.schedules
 import random
 import tempfile
 import time
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import astuple
+from itertools import pairwise, product
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import torch
 
@@ -20,19 +23,22 @@ from lorapipe.config import load_config
 from lorapipe.dataloader import load_tokenizer, prepare_data
 from lorapipe.layout import Layout, Schedule
 from lorapipe.planner import Card, Hardware, Planner
-from lorapipe.planner.simulation import simulate
+from lorapipe.planner.simulation import Simulation, simulate
 from lorapipe.ranks import Ranks
 from tests.support.in_process import WholeModel
 
-MICRO_BATCHES, TOKENS = 16, 128
+MICRO_BATCHES, TOKENS, TURNS = 16, 128, 3
 SCHEDULES: tuple[Schedule, ...] = ("1f1b", "dualpipev")
 
+LayerSeconds = tuple[list[float], list[float]]
+"""Forward and backward, for each pipeline layer."""
 
-def layer_seconds(job: Job) -> tuple[list[float], list[float]]:
-    """Forward and backward, for each pipeline layer: the median over a step's micro-batches."""
-    whole, forward, backward = WholeModel(MODEL, lora_rank=RANK), [], []
+
+def layer_seconds(whole: WholeModel, job: Job) -> LayerSeconds:
+    """The median over some micro-batches, with the statistics that a logged step takes."""
+    forward, backward = [], []
     for micro_batch in job.timed_steps[0].micro_batches[:7]:
-        batch, activations, passes = collate(micro_batch, torch.device("cpu")), (), []
+        batch, activations, passes = collate(micro_batch, torch.device("cpu"), wants_statistics=True), (), []
         for index, layer in enumerate(whole.layers):
             inputs = tuple(tensor.detach().requires_grad_(index > 1) for tensor in activations)
             started = time.perf_counter()
@@ -56,24 +62,37 @@ def planned_layout(job: Job, stages: int, schedule: Schedule) -> Layout:
     return Planner(prepare_data(config, load_tokenizer(config), Ranks()), hardware).plan(config).layout
 
 
+def simulated(layout: Layout, times: LayerSeconds) -> Simulation:
+    forward, backward = ([sum(seconds[start:stop]) for start, stop in pairwise(layout.bounds)] for seconds in times)
+    return simulate(layout.schedule, forward, backward, MICRO_BATCHES)
+
+
+def summary(steps: Sequence[tuple[float, Sequence[float]]]) -> str:
+    """Two cells from each turn's seconds and idle shares."""
+    seconds, idle = [step[0] for step in steps], [fmean(step[1]) for step in steps]
+    return f"{median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f}) | {median(idle):.1%}"
+
+
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
     draw = random.Random(0)
     rows = [{"input_ids": draw.choices(range(1000), k=TOKENS)} for _ in range(2 * MICRO_BATCHES)]
     job = Job(folder, MODEL, rows, {"gradient_accumulation_steps": MICRO_BATCHES}, steps=2)
-    times = layer_seconds(job)
-    print(f"One stage would take {MICRO_BATCHES * sum(map(sum, times)):.2f} s a step.\n")
-    print("| Stages | Schedule | Simulated step, s | Simulated idle share | Measured step, s |\n|---|---|---|---|---|")
-    for stages in (2, 4, 8):
+    whole = WholeModel(MODEL, lora_rank=RANK)
+    timings, measured = [], defaultdict(list)
+    for _ in range(TURNS):
+        timings.append(layer_seconds(whole, job))
         for schedule in SCHEDULES:
-            chunks = list(pairwise(planned_layout(job, stages, schedule).bounds))
-            forward, backward = ([sum(seconds[start:stop]) for start, stop in chunks] for seconds in times)
-            simulated, measured = simulate(schedule, forward, backward, MICRO_BATCHES), ""
-            if stages == 2:
-                real = Lorapipe(schedule, {"pipeline_stages": 2, "pipeline_schedule": schedule}, ranks=2)
-                measured = f"{real.run(job).seconds:.2f}"
-            idle = sum(simulated.idle_shares) / stages
-            print(f"| {stages} | {schedule} | {simulated.step_seconds:.2f} | {idle:.1%} | {measured} |", flush=True)
+            result = Lorapipe(schedule, {"pipeline_stages": 2, "pipeline_schedule": schedule}, ranks=2).run(job)
+            measured[2, schedule].append((result.seconds, result.idle_shares))
+
+    print(f"One stage would take {MICRO_BATCHES * median(sum(map(sum, times)) for times in timings):.1f} s a step.\n")
+    print("| Stages | Schedule | Layers | Simulated step, s | Idle | Measured step, s | Idle |\n" + "|---" * 7 + "|")
+    for stages, schedule in product((2, 4, 8), SCHEDULES):
+        layout = planned_layout(job, stages, schedule)
+        played = summary([astuple(simulated(layout, times)) for times in timings])
+        real = summary(measured[stages, schedule]) if stages == 2 else "|"
+        print(f"| {stages} | {schedule} | {' '.join(map(str, layout.stage_layers))} | {played} | {real} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,50 +32,52 @@ def trl(rows: int, ranks: int = 1, threads: int | None = 1, **settings: Any) -> 
     return Trl(f"TRL, {', '.join(words)}", settings, ranks, threads)
 
 
-def _batchings() -> list[Contender]:
-    """From one row at a time to two rows grouped by length, which are the fastest for a plain base and for nf4."""
-    others = [trl(1, attention="eager"), trl(2), trl(2, padding_free=True), trl(4, padding_free=True)]
-    return [trl(1), *others, trl(2, train_sampling_strategy="group_by_length")]
+ONE_ROW, TWO_ALIKE = trl(1), trl(2, train_sampling_strategy="group_by_length")
+OTHER_BATCHINGS = [trl(1, attention="eager"), trl(2), trl(2, padding_free=True), trl(4, padding_free=True)]
+
+
+def _chat_job(folder: Path, data: Path | None, *, nf4: bool = False) -> Job:
+    return Job(folder, MODEL, math_rows(data, 24), EIGHT_ROWS, steps=3, nf4=nf4)
 
 
 def chat(folder: Path, data: Path | None) -> Case:
-    job = Job(folder, MODEL, math_rows(data, 24), EIGHT_ROWS, steps=3)
-    fastest, *others = _batchings()
-    return Case(job, [Lorapipe("lorapipe"), fastest, Trl("TRL, its defaults")], others)
+    return Case(_chat_job(folder, data), [Lorapipe("lorapipe"), ONE_ROW], [TWO_ALIKE, *OTHER_BATCHINGS])
+
+
+def defaults(folder: Path, data: Path | None) -> Case:
+    return Case(_chat_job(folder, data), [Lorapipe("lorapipe"), Trl("TRL, its defaults")])
 
 
 def nf4(folder: Path, data: Path | None) -> Case:
-    job = Job(folder, MODEL, math_rows(data, 24), EIGHT_ROWS, steps=3, nf4=True)
-    *others, fastest = _batchings()
-    return Case(job, [Lorapipe("lorapipe"), fastest], others)
+    return Case(_chat_job(folder, data, nf4=True), [Lorapipe("lorapipe"), TWO_ALIKE], [ONE_ROW, *OTHER_BATCHINGS])
 
 
 def system_prompt(folder: Path, data: Path | None) -> Case:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.decode(tokenizer.encode(prose(data)[:5000])[:400])
     job = Job(folder, MODEL, math_rows(data, 24, prompt), {"batch_size_tokens": 2048}, steps=2)
-    return Case(job, [Lorapipe("lorapipe"), trl(1)], [trl(2), trl(2, padding_free=True)])
+    return Case(job, [Lorapipe("lorapipe"), TWO_ALIKE], [ONE_ROW, trl(2, padding_free=True)])
 
 
 def short_pairs(data: Path | None) -> list[Row]:
-    """The first 12 whose conversations have at most 1,024 tokens."""
+    """The first 12 whose two conversations have at most 1,024 tokens together."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
     def fits(row: Row) -> bool:
         conversations = (row["prompt"] + row[side] for side in ("chosen", "rejected"))
-        return all(len(tokenizer.apply_chat_template(turns, return_dict=False)) <= 1024 for turns in conversations)
+        return sum(len(tokenizer.apply_chat_template(turns, return_dict=False)) for turns in conversations) <= 1024
 
     return list(filter(fits, preference_rows(data)))[:12]
 
 
 def dpo(folder: Path, data: Path | None) -> Case:
     job = Job(folder, MODEL, short_pairs(data), {"gradient_accumulation_steps": 4}, steps=3, warm_up_steps=0)
-    return Case(job, [Lorapipe("lorapipe"), trl(1)], [trl(2), trl(1, precompute_ref_log_probs=True)])
+    return Case(job, [Lorapipe("lorapipe"), ONE_ROW], [trl(2), trl(1, precompute_ref_log_probs=True)])
 
 
 def stages(folder: Path, data: Path | None) -> Case:
-    batching = {"micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 16}
-    job = Job(folder, MODEL, math_rows(data, 64), batching, steps=2)
+    batching = {"batch_size_tokens": 512, "gradient_accumulation_steps": 16}
+    job = Job(folder, MODEL, math_rows(data, 64), batching, steps=1, warm_up_steps=0)
     contenders = [
         Lorapipe("lorapipe, two stages", {"pipeline_stages": 2}, ranks=2),
         Lorapipe("lorapipe, one stage on one core"),
@@ -108,6 +110,7 @@ def _on_gpu(folder: Path, data: Path | None, quantized: bool) -> Case:
 
 CASES: dict[str, Callable[[Path, Path | None], Case]] = {
     "chat": chat,
+    "defaults": defaults,
     "nf4": nf4,
     "system-prompt": system_prompt,
     "dpo": dpo,
