@@ -99,7 +99,16 @@ def open_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint:
         for name in sorted(files)[ranks.rank :: ranks.world_size]:
             if damage := _damage(folder / name, files[name]):
                 raise DamagedCheckpointError(f"{folder} is damaged: {name} {damage}.")
-    return Checkpoint(folder, ranks.decide(lambda: Progress.model_validate_json((folder / PROGRESS).read_bytes())))
+    return Checkpoint(folder, ranks.decide(lambda: _read_progress(folder)))
+
+
+def peek_progress(folder: Path) -> Progress | None:
+    """With no check of the tensors. None if that one file is damaged."""
+    try:
+        expected = _listed_files(folder)[PROGRESS]
+    except DamagedCheckpointError:
+        return None
+    return None if _damage(folder / PROGRESS, expected) else _read_progress(folder)
 
 
 def restore(checkpoint: Checkpoint, state: TrainingState, ranks: Ranks, *, with_optimizer: bool) -> None:
@@ -138,6 +147,10 @@ def _flatten(state: TrainingState) -> Iterator[tuple[str, Tensor]]:
         yield f"{name}/{WEIGHT}", parameter.weight
         for key, tensor in parameter.optimizer.items():
             yield f"{name}/{OPTIMIZER}{key}", tensor
+
+
+def _read_progress(folder: Path) -> Progress:
+    return Progress.model_validate_json((folder / PROGRESS).read_bytes())
 
 
 def _listed_files(folder: Path) -> dict[str, Any]:

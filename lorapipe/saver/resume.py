@@ -17,6 +17,7 @@ from lorapipe.saver.checkpoints import (
     checkpoint_step,
     list_checkpoints,
     open_checkpoint,
+    peek_progress,
 )
 from lorapipe.saver.exports import FINAL, read_export
 from lorapipe.saver.run_folder import RESOLVED_CONFIG, last_started, list_runs, lock_run_folder
@@ -45,6 +46,16 @@ class _Search:
     branches: bool
 
 
+def saved_commit(config: Config) -> str | None:
+    """The Hub commit of the run that is to be resumed. It decides the tokenizer, so it is needed before the data is
+    known, and is read ahead of the checks that `find_resume` makes."""
+    run = _locate(config, recipe=None) if config.resume_from_checkpoint else None
+    for saved in filter(None, map(peek_progress, run.candidates if run else ())):
+        if (saved.settings.get("model"), saved.settings.get("model_revision")) == (config.model, config.model_revision):
+            return saved.resolved.get("model_revision")
+    return None
+
+
 def find_resume(config: Config, ranks: Ranks, *, data_fingerprint: str, plan_version: int) -> Resume | None:
     """What `resume_from_checkpoint` points to; None for a new run. Collective, and it changes nothing of the run."""
     if not config.resume_from_checkpoint:
@@ -70,6 +81,16 @@ def find_resume(config: Config, ranks: Ranks, *, data_fingerprint: str, plan_ver
 
 
 def _search(config: Config, recipe: str) -> _Search | None:
+    search = _locate(config, recipe)
+    if search is None:
+        logger.warning(f"There is nothing to resume in {config.output_dir.resolve()}, so a new run starts.")
+    elif not search.branches:
+        # Saver takes the lock for good; this only spares the user from loading a model first.
+        lock_run_folder(search.run_folder).release()
+    return search
+
+
+def _locate(config: Config, recipe: str | None) -> _Search | None:
     given = config.resume_from_checkpoint
     place = (Path(given) if isinstance(given, str) else config.output_dir).resolve()
     if checkpoint_step(place) is not None or (place / PROGRESS).exists():
@@ -87,24 +108,20 @@ def _search(config: Config, recipe: str) -> _Search | None:
                     f"resume_from_checkpoint: {place} is neither a run's folder nor a checkpoint (global_stepN). "
                     "To start from an exported adapter, use init_adapter."
                 )
-            logger.warning(f"There is nothing to resume in {place}, so a new run starts.")
             return None
         run_folder = latest
         candidates = checkpoints = list_checkpoints(run_folder)
 
     is_in_output_dir = last_started(run_folder) and run_folder.parent == config.output_dir.resolve()
     branches = bool(candidates) and (candidates != checkpoints or not is_in_output_dir)
-    if not branches:
-        # Saver takes the lock for good; this only spares the user from loading a model first.
-        lock_run_folder(run_folder).release()
     return _Search(run_folder, candidates[::-1], branches)
 
 
-def _latest_run(output_dir: Path, recipe: str) -> Path | None:
+def _latest_run(output_dir: Path, recipe: str | None) -> Path | None:
     """The latest run that saved anything to go on from, unless a later one of this very config died too soon to."""
     runs = list_runs(output_dir)
     saved = next((run for run in runs if list_checkpoints(run) or read_export(run / FINAL)), None)
-    same = [run for run in runs if read_json(run / RESOLVED_CONFIG).get("recipe") == recipe]
+    same = [run for run in runs if recipe and read_json(run / RESOLVED_CONFIG).get("recipe") == recipe]
     if saved in same or not same:
         return saved
     return min(filter(None, [saved, same[0]]), key=runs.index)

@@ -10,7 +10,7 @@ from lorapipe.launch.member import Member
 from lorapipe.models import ModelExport, check_model, open_model
 from lorapipe.pretrained import find_commit
 from lorapipe.reporting import Reporter
-from lorapipe.saver import Saver, find_resume
+from lorapipe.saver import Saver, find_resume, saved_commit
 from lorapipe.trainer.arranging import arrange, describe, make_loaders
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.reference import ReferenceCache
@@ -25,7 +25,8 @@ def train(
 ) -> None:
     ranks = member.ranks
     # A Hub branch may move at any time, and every file on every rank must come from one commit.
-    pinned = _at_commit(config, ranks.decide(lambda: find_commit(config.model, config.model_revision)))
+    commit = ranks.decide(lambda: saved_commit(config) or find_commit(config.model, config.model_revision))
+    pinned = config.model_copy(update={"model_revision": commit})
     with ranks.together():
         check_model(pinned)
         tokenizer = load_tokenizer(pinned)
@@ -36,8 +37,6 @@ def train(
         return
     resume = find_resume(config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
     start = resume.position if resume else Position()
-    if resume and resume.checkpoint and (commit := resume.checkpoint.progress.resolved.get("model_revision")):
-        pinned = _at_commit(config, commit)
 
     with ranks.together():
         special_tokens = {token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids}
@@ -92,7 +91,3 @@ def train(
                     return
         # An upload may take long without being a stall.
         saver.finish()
-
-
-def _at_commit(config: Config, commit: str | None) -> Config:
-    return config.model_copy(update={"model_revision": commit})

@@ -11,19 +11,20 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.oracle import make_rows
 from tests.support.runs import train, write_rows
-from tests.support.tiny import save_tiny_model
+from tests.support.tiny import CHATML, byte_tokenizer, save_tiny_model
 
 OLD, NEW = "a" * 40, "b" * 40
 
 
 @pytest.fixture
 def branch(tmp_path):
-    """The file that names main's commit. The two commits differ in their weights alone."""
+    """The file that names main's commit. The two commits differ in their weights and in their chat template."""
     repository = tmp_path / "hub/models--owner--tiny"
     for commit in (OLD, NEW):
         save_tiny_model(repository / "snapshots" / commit)
     for shard in (repository / "snapshots" / NEW).glob("*.safetensors"):
         save_file({name: 1.5 * tensor for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
+    byte_tokenizer(CHATML.replace("}}\n", "}}:\n")).save_pretrained(repository / "snapshots" / NEW)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(OLD)
     return repository / "refs/main"
@@ -44,10 +45,11 @@ def run(tmp_path, branch):
 
 
 def test_a_resumed_run_keeps_the_commit_that_it_began_with(run, branch):
-    whole = run("whole", make_rows(), max_steps=4, pipeline_stages=2)
-    run("cut", make_rows(), max_steps=2, checkpoint_steps=2, pipeline_stages=2)
+    chats = [{"prompt": f"Twice {number}?", "completion": f"{2 * number}."} for number in range(8)]
+    whole = run("whole", chats, max_steps=4, pipeline_stages=2)
+    run("cut", chats, max_steps=2, checkpoint_steps=2, pipeline_stages=2)
     branch.write_text(NEW)
-    resumed = run("cut", make_rows(), "--resume_from_checkpoint", max_steps=4, pipeline_stages=2)
+    resumed = run("cut", chats, "--resume_from_checkpoint", max_steps=4, pipeline_stages=2)
     assert "Resuming from" in resumed.output
     torch.testing.assert_close(resumed.tensors(), whole.tensors(), rtol=0, atol=0)
     assert json.loads((resumed.folder / "final/adapter_config.json").read_text())["revision"] == OLD
