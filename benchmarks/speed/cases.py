@@ -76,8 +76,8 @@ def dpo(folder: Path, data: Path | None) -> Case:
 
 
 def stages(folder: Path, data: Path | None) -> Case:
-    batching = {"batch_size_tokens": 512, "gradient_accumulation_steps": 16}
-    job = Job(folder, MODEL, math_rows(data, 64), batching, steps=1, warm_up_steps=0)
+    batching = {"micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 16}
+    job = Job(folder, MODEL, math_rows(data, 64), batching, steps=2)
     contenders = [
         Lorapipe("lorapipe, two stages", {"pipeline_stages": 2}, ranks=2),
         Lorapipe("lorapipe, one stage on one core"),
