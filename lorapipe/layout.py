@@ -7,6 +7,10 @@ from typing import Literal
 Schedule = Literal["1f1b", "dualpipev"]
 
 
+def chunks_per_stage(schedule: Schedule) -> int:
+    return 2 if schedule == "dualpipev" else 1
+
+
 def slots_for(micro_batches: int, stages: int, schedule: Schedule) -> int:
     """A replica's micro-batches in a step, with fillers: DualPipeV needs at least one for each chunk."""
     return max(micro_batches, 2 * stages if schedule == "dualpipev" else 1)
@@ -26,7 +30,7 @@ class Layout:
 
     @property
     def stages(self) -> int:
-        return len(self.stage_layers) // (2 if self.schedule == "dualpipev" else 1)
+        return len(self.stage_layers) // chunks_per_stage(self.schedule)
 
     def chunks_of(self, stage: int) -> tuple[int, ...]:
         return (stage, 2 * self.stages - 1 - stage) if self.schedule == "dualpipev" else (stage,)

@@ -10,7 +10,7 @@ import torch
 from lorapipe.config import Config
 from lorapipe.doctor.specimen import Outcome, Specimen
 from lorapipe.engine import make_engine
-from lorapipe.layout import Layout, Schedule
+from lorapipe.layout import Layout, Schedule, chunks_per_stage
 from lorapipe.models import open_model
 from lorapipe.ranks import Ranks
 from lorapipe.trainer.scoring import ScoredPass, Scorer
@@ -69,7 +69,7 @@ def _train(trial: Trial, specimen: Specimen, ranks: Ranks, device: torch.device)
             "optimizer": {"beta1": 0},  # Adam's first moment is then the gradient that it was given.
         }
     )
-    chunks = trial.stages * (2 if trial.schedule == "dualpipev" else 1)
+    chunks = trial.stages * chunks_per_stage(trial.schedule)
     layers = (specimen.layers // chunks,) * chunks
     layout = Layout(layers, layers if trial.is_qlora else (0,) * chunks, trial.replicas, trial.schedule)
     model = open_model(config, device)

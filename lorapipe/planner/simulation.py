@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from deepspeed.runtime.pipe import schedule as deepspeed
 
-from lorapipe.layout import Schedule
+from lorapipe.layout import Schedule, chunks_per_stage
 
 
 class _Pass(NamedTuple):
@@ -42,7 +42,7 @@ def simulate(
     A message travels once both ends have posted it, and both wait for it.
     """
     sizes = [1.0] * micro_batches if isinstance(micro_batches, int) else micro_batches
-    stages = len(forward_seconds) // (2 if schedule == "dualpipev" else 1)
+    stages = len(forward_seconds) // chunks_per_stage(schedule)
     programs = [_program(schedule, stages, stage, len(sizes)) for stage in range(stages)]
     clocks, busy, places = [0.0] * stages, [0.0] * stages, [0] * stages
     posted: dict[_Pass, dict[int, float]] = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lorapipe.config import Config
 from lorapipe.engine.deepspeed_subclasses import REDUCED_AT_ONCE
-from lorapipe.layout import Schedule, slots_for
+from lorapipe.layout import Schedule, chunks_per_stage, slots_for
 from lorapipe.planner.dry_model import DryModel, Weights
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.simulation import Moment, fullest_moments
@@ -93,7 +93,7 @@ class StageCosts:
     ) -> None:
         self.config, self.dry, self.workload, self.stages, self.schedule = config, dry, workload, stages, schedule
         self.replicas = len(hardware.cards) // stages
-        self.chunk_count = stages * (2 if schedule == "dualpipev" else 1)
+        self.chunk_count = stages * chunks_per_stage(schedule)
         self.cards = hardware.smallest_cards(stages, config.use_column_major_topology)
         in_step = min(config.micro_batches_per_step(self.replicas), workload.micro_batches)
         self.micro_batches = -(-in_step // self.replicas)
