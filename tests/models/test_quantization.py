@@ -9,7 +9,7 @@ from transformers import BitsAndBytesConfig
 from lorapipe.errors import UserError
 from lorapipe.models import quantization
 from lorapipe.models.experts import ExpertProjection
-from lorapipe.models.frozen import FourBitWeight
+from lorapipe.models.frozen import FourBitWeight, HqqWeight
 from lorapipe.models.linear import FrozenLinear
 from tests.support.families import save_family
 from tests.support.in_process import DEVICES, WholeModel
@@ -104,6 +104,12 @@ def test_quantizing_piece_by_piece_gives_the_same_bits(storage, llama, monkeypat
     monkeypatch.setattr(quantization, "PIECE", 15 * 64)
     for pieces, whole in zip(stored_weights(WholeModel(llama, quantization=table)), at_once, strict=True):
         assert torch.equal(pieces.dequantize(), whole.dequantize())
+
+
+@pytest.mark.parametrize(("view_as_float", "dtype"), [(False, torch.uint8), (True, torch.float32)])
+def test_hqq_keeps_its_bits_as_floats_on_request(view_as_float, dtype, llama):
+    whole = WholeModel(llama, quantization={"hqq": {"view_as_float": view_as_float}})
+    assert {weight.packed.dtype for weight in stored_weights(whole) if isinstance(weight, HqqWeight)} == {dtype}
 
 
 def test_int8_matches_bitsandbytes_own_layers(llama, adapter):

@@ -7,6 +7,12 @@ import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lorapipe.config import Config
+from lorapipe.dataloader import load_tokenizer, prepare_data
+from lorapipe.layout import Layout
+from lorapipe.models import open_model
+from lorapipe.ranks import Ranks
+from lorapipe.trainer.arranging import make_loaders
 from tests.support.oracle import load_model, make_rows, one_step, token_losses
 from tests.support.runs import train, write_rows
 
@@ -74,6 +80,16 @@ def test_eval_counts_each_row_once_and_stock_peft_agrees_on_the_export(name, run
     for step, weights in ((0, adapter), (2, run.folder / "final")):
         expected = from_whole_logits(load_model(llama, weights), HELD_OUT[name])
         assert logged(run, step, f"eval/{name}", expected) == pytest.approx(expected, rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize(("accumulation", "sizes"), [(None, [7]), (1, [2, 2, 2, 1]), (3, [6, 1])])
+def test_eval_takes_so_many_micro_batches_at_once_on_each_replica(accumulation, sizes, llama, tmp_path):
+    entry = {"name": "seven", "dataset_path": str(write_rows(tmp_path / "seven.jsonl", HELD_OUT["seven"]))}
+    keys = {"datasets": [entry], "eval_datasets": [entry], "eval_gradient_accumulation_steps": accumulation}
+    config = Config(model=str(llama), output_dir=tmp_path, cache_dir=str(tmp_path / "cache"), **keys)
+    data = prepare_data(config, load_tokenizer(config), Ranks())
+    _, evals = make_loaders(config, open_model(config, torch.device("cpu")), data, Layout((4,), (0,), replicas=2))
+    assert [len(stretch.micro_batches) for stretch in evals["seven"].one_pass()] == sizes
 
 
 def test_counters_and_usage(run):

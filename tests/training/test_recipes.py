@@ -24,14 +24,17 @@ from tests.support.runs import train, write_rows
 ROWS = make_rows()
 
 
-def test_four_updates_are_those_of_torchs_adamw_with_loraplus(llama, adapter, tmp_path):
-    optimizer = {"beta1": 0.9, "lr": 1e-3, "weight_decay": 0.1, "use_loraplus": True, "loraplus_lr_ratio": 4}
+@pytest.mark.parametrize(
+    ("given", "betas"), [({"beta1": 0.9}, (0.9, 0.99)), ({"beta1": 0.7, "beta2": 0.8}, (0.7, 0.8))], ids=str
+)
+def test_four_updates_are_those_of_torchs_adamw_with_loraplus(given, betas, llama, adapter, tmp_path):
+    optimizer = {**given, "lr": 1e-3, "weight_decay": 0.1, "use_loraplus": True, "loraplus_lr_ratio": 4}
     keys = {"epochs": 4, "warmup_steps": 2, "gradient_clipping": 0.3, "pipeline_stages": 3, "optimizer": optimizer}
     run = one_step(tmp_path, llama, ROWS, init_adapter=adapter, **keys)
 
     model = load_model(llama, adapter)
     groups = [{"params": [p for name, p in model.named_parameters() if kind in name]} for kind in ("lora_A", "lora_B")]
-    adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-6, weight_decay=0.1)
+    adam = torch.optim.AdamW(groups, betas=betas, eps=1e-6, weight_decay=0.1)
     for rate in (5e-4, 1e-3, 1e-3, 1e-3):
         gradients_of(model, token_losses(model, ROWS).mean())
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
