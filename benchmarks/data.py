@@ -27,11 +27,11 @@ import psutil
 
 from lorapipe.config import Config
 from lorapipe.dataloader import PipelineDataLoader, load_tokenizer, prepare_data, print_summary
-from lorapipe.dataloader.plan import Budget, Planner, Sharing
+from lorapipe.dataloader.batching.sampler import BatchSampler, Budget, Sharing
 from lorapipe.dataloader.readers.files import format_of
 from lorapipe.dataloader.readers.megatron import IndexedDataset
-from lorapipe.dataloader.workers import worker_count
-from lorapipe.ranks import Ranks
+from lorapipe.dataloader.tokenizing.workers import worker_count
+from lorapipe.distributed.ranks import Ranks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K_COLUMNS = {"prompt": "question", "completion": "answer"}
@@ -91,11 +91,11 @@ def plan(args: argparse.Namespace, _scratch: Path) -> Iterator[Figure]:
     cases = {"8 rows": Budget(rows=8), "packed tokens": Budget(tokens=TOKENS)}
     cases["padded tokens"] = Budget(tokens=TOKENS, packed=False, group_by_length=True)
     for name, budget in cases.items():
-        taken = seconds(Planner(lengths, budget).plan, 0, True)
+        taken = seconds(BatchSampler(lengths, budget).plan, 0, True)
         yield f"Planning {args.rows:,} rows of log-normal length, {name}: {taken:.2f} s (5 s)", taken < 5
     groups, prefixes = np.arange(args.rows) // 10 + 1, np.full(args.rows, 100)
     lengths[:, 0] += prefixes
-    planner = Planner(lengths, Budget(tokens=TOKENS, shares_prefixes=True), Sharing(0 * groups, groups, prefixes))
+    planner = BatchSampler(lengths, Budget(tokens=TOKENS, shares_prefixes=True), Sharing(0 * groups, groups, prefixes))
     taken = seconds(planner.plan, 0, True)
     yield f"  packed tokens, with a shared prefix for each ten rows: {taken:.2f} s (5 s)", taken < 5
 

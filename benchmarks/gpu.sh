@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# The tests that need a card, then lorapipe against TRL on a random-weight Llama 3.1 8B, in bf16 and nf4.
-# It downloads nothing, and needs a card of 80 GB and 16 GB of space in $TMPDIR. Arguments go to the benchmark.
+# The tests that need a GPU, then lorapipe against TRL on a random-weight Llama 3.1 8B, in bf16 and nf4.
+# It downloads nothing, and needs a GPU of 80 GB and 16 GB of space in $TMPDIR. Arguments go to the benchmark.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=.venv/bin/python
 [ -x $python ] || python=python3
 export HF_HUB_OFFLINE=1
 
-$python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no CUDA card.")' || exit
+$python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no CUDA GPU.")' || exit
 nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader
 $python -m pytest -m gpu -q
 tests=$?

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from benchmarks.checkpoint import LLAMA_8B, save_random_model
-from lorapipe.models.experts import ExpertProjection
+from lorapipe.models.ops.experts import ExpertProjection
 from tests.support.in_process import WholeModel
 from tests.support.runs import start_training, write_rows
 from tests.support.tiny import save_tiny_model

@@ -16,7 +16,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from tests.planning.models import dataset_of
+from tests.planner.models import dataset_of
 from tests.support.runs import Ranks, write_config
 from tests.support.tiny import save_tiny_model
 
@@ -127,12 +127,12 @@ def _predict(config_path: Path, ranks: int) -> list[float]:
 
     from lorapipe.config import load_config
     from lorapipe.dataloader import load_tokenizer, prepare_data
-    from lorapipe.planner import Card, Hardware, Planner
-    from lorapipe.ranks import Ranks as ControlRanks
+    from lorapipe.distributed.ranks import Ranks as ControlRanks
+    from lorapipe.planner import Device, Hardware, Planner
 
     config, _ = load_config(config_path, world_size=ranks)
     data = prepare_data(config, load_tokenizer(config), ControlRanks())
-    hardware = Hardware.configured([Card.of(torch.device("cpu"), ranks)] * ranks, config)
+    hardware = Hardware.configured([Device.of(torch.device("cpu"), ranks)] * ranks, config)
     return [load.memory.total for load in Planner(data, hardware).plan(config).loads]
 
 

@@ -22,10 +22,10 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model, get_peft_
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.merge import merge_adapter
-from lorapipe.ranks import Ranks
+from lorapipe.saver.disk_space import folder_size
 from lorapipe.saver.shards import write_model
-from lorapipe.saver.storage import folder_size
 from tests.support.runs import train, write_rows
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Kenya": "Nairobi", "Norway": "Oslo", "Cuba": "Havana"}

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.speed.cases import chat
 from lorapipe.cli import main
-from lorapipe.models import head
-from lorapipe.models.adapter_norms import cap_adapter_norms
+from lorapipe.models.lora.norms import cap_adapter_norms
+from lorapipe.models.ops import head
 from lorapipe.reporting import Reporter
 from lorapipe.trainer.scoring import Scorer
 from lorapipe.trainer.stepper import Stepper

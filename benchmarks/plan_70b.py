@@ -1,4 +1,4 @@
-"""Plan QLoRA on Llama 3 70B at 4,096 tokens for several sets of cards, and time the command. No weights are needed.
+"""Plan QLoRA on Llama 3 70B at 4,096 tokens for several sets of GPUs, and time the command. No weights are needed.
 
     python -m benchmarks.plan_70b
 
@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tests.planning.models import LLAMA_3_70B, dataset_of, save_shape
+from tests.planner.models import LLAMA_3_70B, dataset_of, save_shape
 from tests.support.runs import write_config
 
 SETTINGS = {

@@ -18,13 +18,13 @@ import torch
 from benchmarks.speed.cases import MODEL
 from benchmarks.speed.contenders import Lorapipe
 from benchmarks.speed.job import RANK, Job
-from lorapipe.collation import collate
 from lorapipe.config import load_config
+from lorapipe.core.layout import Layout, Schedule
+from lorapipe.core.token_batch import collate
 from lorapipe.dataloader import load_tokenizer, prepare_data
-from lorapipe.layout import Layout, Schedule
-from lorapipe.planner import Card, Hardware, Planner
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.planner import Device, Hardware, Planner
 from lorapipe.planner.simulation import Simulation, simulate
-from lorapipe.ranks import Ranks
 from tests.support.in_process import WholeModel
 
 MICRO_BATCHES, TOKENS, TURNS = 16, 128, 3
@@ -58,7 +58,7 @@ def layer_seconds(whole: WholeModel, job: Job) -> LayerSeconds:
 def planned_layout(job: Job, stages: int, schedule: Schedule) -> Layout:
     overrides = [f"pipeline_stages={stages}", f"pipeline_schedule='{schedule}'"]
     config, _ = load_config(job.config_path, overrides=overrides)
-    hardware = Hardware((Card.of(torch.device("cpu"), 1),) * stages)
+    hardware = Hardware((Device.of(torch.device("cpu"), 1),) * stages)
     return Planner(prepare_data(config, load_tokenizer(config), Ranks()), hardware).plan(config).layout
 
 

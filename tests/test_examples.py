@@ -1,4 +1,4 @@
-"""Each example is valid, fits the cards that it names, and the three jobs run at toy size."""
+"""Each example is valid, fits the GPUs that it names, and the three jobs run at toy size."""
 
 import json
 import struct
@@ -10,7 +10,7 @@ import pytest
 
 from lorapipe.cli import main
 from lorapipe.config import load_config
-from tests.planning.models import LLAMA_3_70B, dataset_of, save_shape
+from tests.planner.models import LLAMA_3_70B, dataset_of, save_shape
 from tests.support.oracle import load_model
 from tests.support.runs import train, write_config, write_rows
 
@@ -32,7 +32,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_fits_its_cards_with_every_row_at_full_length(name, tmp_path, capsys):
+def test_an_example_fits_its_gpus_with_every_row_at_full_length(name, tmp_path, capsys):
     example = EXAMPLES[name]
     length = example["datasets"][0]["sequence_len"]
     dataset = dataset_of(tmp_path / "rows.jsonl", [length] * example.get("global_batch_size", 32))
@@ -41,8 +41,8 @@ def test_an_example_fits_its_cards_with_every_row_at_full_length(name, tmp_path,
         write_rows(tmp_path / "rows.jsonl", rows)
     local = {"model": save_shape(tmp_path / "model", **SHAPES[example["model"]]), "datasets": [dataset]}
     path = write_config(tmp_path / "config.toml", example | local | {"output_dir": tmp_path, "cache_dir": tmp_path})
-    cards = ",".join(map(str, example["gpu_memory_gib"]))
-    assert main(["plan", "--config", str(path), "--gpus", cards, "--json"]) == 0
+    devices = ",".join(map(str, example["gpu_memory_gib"]))
+    assert main(["plan", "--config", str(path), "--gpus", devices, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["fits"]
 
 

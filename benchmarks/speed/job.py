@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.rows import Row
-from lorapipe.batch import Step
 from lorapipe.config import load_config
+from lorapipe.core.batch import Step
 from lorapipe.dataloader import PipelineDataLoader, load_tokenizer, prepare_data
-from lorapipe.ranks import Ranks
+from lorapipe.distributed.ranks import Ranks
 from tests.support.runs import write_config, write_rows
 
 RANK = 16

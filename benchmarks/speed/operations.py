@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.speed.job import RANK, Job
-from lorapipe.collation import collate
+from lorapipe.core.token_batch import collate
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def needed_work(job: Job) -> Work:
 
 
 def product_rate(dtype: str) -> float:
-    """Operations a second in a large square product, at best, on the card or on one core."""
+    """Operations a second in a large square product, at best, on the GPU or on one core."""
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     torch.set_num_threads(1)
     left, right, out = torch.randn(3, size, size, device=device, dtype=getattr(torch, dtype))

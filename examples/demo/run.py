@@ -31,7 +31,7 @@ def main() -> None:
     before = reply(model, tokenizer)
     print(f"{QUESTION}\nBefore: {before}\n")
 
-    # A card holds one stage. With no card, each stage is a process on the CPU.
+    # A GPU holds one stage. With no GPU, each stage is a process on the CPU.
     stages = 1 if torch.cuda.device_count() == 1 else 2
     arguments = ["train", "--config", str(CONFIG), "--ranks", str(stages), "--set", f"pipeline_stages={stages}"]
     print("$ lorapipe", *arguments, flush=True)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lorapipe.config.findings import show
-from lorapipe.config.preface import PREFACE
+from lorapipe.config.key_types import KeyType, config_type, header
 from lorapipe.config.schema import Config
-from lorapipe.config.shapes import Shape, config_shape, header
 
+_INTRO = Path(__file__).with_name("reference_intro.md")
 _SAME_KEYS_AS = {
     "eval_datasets.N": "`[[datasets]]`",
     "quantization.hqq.dynamic_config.NAME": "`[quantization.hqq]`, from `nbits` to `quant_scale`",
@@ -19,32 +19,32 @@ _SAME_KEYS_AS = {
 
 def documents() -> dict[str, str]:
     """Each file's name and text."""
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | _for_toml(config_shape().schema)
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | _for_toml(config_type().schema)
     return {
-        "config.md": "\n".join([PREFACE, *_sections()]),
+        "config.md": "\n".join([_INTRO.read_text(encoding="utf-8"), *_sections()]),
         "config.schema.json": json.dumps(schema, indent=2, ensure_ascii=False) + "\n",
     }
 
 
 def _sections() -> Iterator[str]:
-    root = config_shape()
+    root = config_type()
     for area in Config.__bases__:
         names = list(area.model_fields)  # type: ignore[attr-defined]
         yield f"## {area.__doc__}\n"
         yield _table("", root, names)
         for name in names:
-            for table, shape in root.keys[name].tables(name):
+            for table, key_type in root.keys[name].tables(name):
                 yield f"### `{header(table)}`\n"
                 same = _SAME_KEYS_AS.get(table)
-                yield f"The keys of {same}.\n" if same else _table(table, shape, shape.keys)
+                yield f"The keys of {same}.\n" if same else _table(table, key_type, key_type.keys)
 
 
-def _table(table: str, shape: Shape, names: Iterable[str]) -> str:
+def _table(table: str, key_type: KeyType, names: Iterable[str]) -> str:
     rows = [("Key", "Value", "Default", "Meaning"), ("---",) * 4]
     for name in names:
-        key = shape.keys[name]
+        key = key_type.keys[name]
         default = key.schema.get("default")
-        shown = "required" if name in shape.required else "" if default is None or key.keys else f"`{show(default)}`"
+        shown = "required" if name in key_type.required else "" if default is None or key.keys else f"`{show(default)}`"
         meaning = " ".join(key.schema.get("description", "").split())
         rows.append((f"`{name}`", key.describe(), shown, meaning))
     return "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |\n" for row in rows)

@@ -1,11 +1,11 @@
 """From files to micro-batches: reading, chat masks, the cache, mixing and the batch plan."""
 
 from lorapipe.dataloader.audit import print_audit, print_samples, print_summary
-from lorapipe.dataloader.loader import PipelineDataLoader
-from lorapipe.dataloader.plan import PLAN_VERSION
+from lorapipe.dataloader.batching.loader import PipelineDataLoader
+from lorapipe.dataloader.batching.rows import RowSet
+from lorapipe.dataloader.batching.sampler import PLAN_VERSION
 from lorapipe.dataloader.prepare import PreparedData, prepare_data
-from lorapipe.dataloader.rows import RowSet
-from lorapipe.dataloader.tokenizer import load_tokenizer
+from lorapipe.dataloader.tokenizing.tokenizer import load_tokenizer
 
 __all__ = [
     "PLAN_VERSION",

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from lorapipe.batch import IGNORED, Row, TokenSequence
-from lorapipe.console import console
+from lorapipe.core.batch import IGNORED, Row, TokenSequence
+from lorapipe.core.console import console
+from lorapipe.dataloader.batching.loader import PipelineDataLoader
+from lorapipe.dataloader.batching.rows import Numbers, RowSet, Selection
 from lorapipe.dataloader.examples import excerpt, printable
-from lorapipe.dataloader.loader import PipelineDataLoader
 from lorapipe.dataloader.prepare import PreparedData
-from lorapipe.dataloader.rows import Numbers, RowSet, Selection
 
 logger = logging.getLogger(__name__)
 

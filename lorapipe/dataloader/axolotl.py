@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field, TypeAdapter, ValidationError
 
-from lorapipe.config.data_keys import DatasetEntry
+from lorapipe.config.schema.data import DatasetEntry
 from lorapipe.dataloader.chat.named import NAMES, template_text
 from lorapipe.dataloader.readers.files import find_files, open_text
 from lorapipe.dataloader.source import Source

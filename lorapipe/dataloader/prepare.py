@@ -10,18 +10,18 @@ import numpy as np
 import xxhash
 
 from lorapipe.config import Config
-from lorapipe.config.data_keys import DatasetEntry
-from lorapipe.dataloader import mixing
+from lorapipe.config.schema.data import DatasetEntry
 from lorapipe.dataloader.axolotl import read_axolotl
-from lorapipe.dataloader.cache import Cache, CacheEntry
-from lorapipe.dataloader.encoder import RowRules
-from lorapipe.dataloader.rows import RowSet, Selection
+from lorapipe.dataloader.batching import mixing
+from lorapipe.dataloader.batching.rows import RowSet, Selection
 from lorapipe.dataloader.source import Source
-from lorapipe.dataloader.tokenizer import ModelLimits
+from lorapipe.dataloader.tokenizing.cache import Cache, CacheEntry
+from lorapipe.dataloader.tokenizing.encoder import RowRules
+from lorapipe.dataloader.tokenizing.tokenizer import ModelLimits
 from lorapipe.errors import UserError
 
 if TYPE_CHECKING:
-    from lorapipe.ranks import Ranks
+    from lorapipe.distributed.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ class _Tokenized:
 
 def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_objective: bool = True) -> PreparedData:
     """Collective. `check_objective` refuses rows that do not suit `[rl]`, or its absence."""
-    with ranks.together():
+    with ranks.sync_errors():
         own = _tokenize_all(config, tokenizer) if ranks.is_local_main else []
     tokenized = ranks.gather(own)[ranks.rank - ranks.local_rank]
-    with ranks.together():
+    with ranks.sync_errors():
         data = _assemble(config, tokenizer, tokenized)
         if check_objective:
             _check_objective(config, data)

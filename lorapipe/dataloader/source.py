@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lorapipe.config.data_keys import DatasetEntry
+from lorapipe.config.schema.data import DatasetEntry
 
 
 @dataclass(frozen=True)

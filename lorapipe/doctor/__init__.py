@@ -1,5 +1,5 @@
-"""`lorapipe doctor`: whether these cards and these libraries train correctly."""
+"""`lorapipe doctor`: whether these GPUs and these libraries train correctly."""
 
-from lorapipe.doctor.examination import examine
+from lorapipe.doctor.checks import run_checks
 
-__all__ = ["examine"]
+__all__ = ["run_checks"]

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lorapipe.distributed.context import RankContext
 from lorapipe.errors import LorapipeError
-from lorapipe.launch.member import Member
 
 logger = logging.getLogger(__name__)
 
@@ -18,22 +18,22 @@ ELEMENTS = 2**22
 """Of float32: about one micro-batch's hidden states."""
 
 
-def check_links(member: Member, device: torch.device, seconds: float) -> None:
-    ranks = member.ranks
+def check_links(context: RankContext, device: torch.device, seconds: float) -> None:
+    ranks = context.ranks
     if ranks.world_size == 1:
         logger.info("Links: none, with one rank.")
         return
     speeds = {}
     for partner in partners(ranks.rank, ranks.world_size):
-        with ranks.together():  # So no pair's time runs while it waits for another pair.
+        with ranks.sync_errors():  # So no pair's time runs while it waits for another pair.
             if partner != ranks.rank:
                 first, second = sorted((ranks.rank, partner))
                 link = f"The link between ranks {first} and {second}"
-                with member.time_limit(seconds, f"{link} hangs: nothing came in {seconds:g} s. {_remedy(device)}"):
+                with context.time_limit(seconds, f"{link} hangs: nothing came in {seconds:g} s. {_remedy(device)}"):
                     speeds[first, second] = _exchange(ranks.rank, partner, device, link)
 
     what = "A sum over all ranks"
-    with ranks.together(), member.time_limit(seconds, f"{what} hangs for {seconds:g} s. {_remedy(device)}"):
+    with ranks.sync_errors(), context.time_limit(seconds, f"{what} hangs for {seconds:g} s. {_remedy(device)}"):
         total = _message(ranks.rank, device)
         dist.all_reduce(total)
         _require_equal(total, ranks.world_size * _message(0, device) + sum(range(ranks.world_size)), what)
@@ -81,7 +81,7 @@ def _remedy(device: torch.device) -> str:
         advice = "Peer-to-peer is off already. Run this again with NCCL_DEBUG=INFO to see what NCCL tries."
     else:
         advice = (
-            "Where cards lack working peer-to-peer, as RTX 40 cards commonly do, set NCCL_P2P_DISABLE=1 and "
+            "Where GPUs lack working peer-to-peer, as RTX 40 GPUs commonly do, set NCCL_P2P_DISABLE=1 and "
             "NCCL_IB_DISABLE=1, here and for training."
         )
     interface = "NCCL_SOCKET_IFNAME" if device.type == "cuda" else "GLOO_SOCKET_IFNAME"

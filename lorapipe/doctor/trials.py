@@ -8,11 +8,11 @@ from typing import NoReturn
 import torch
 
 from lorapipe.config import Config
-from lorapipe.doctor.specimen import Outcome, Specimen
+from lorapipe.core.layout import Layout, Schedule, chunks_per_stage
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.doctor.tiny_model import Outcome, TinyModel
 from lorapipe.engine import make_engine
-from lorapipe.layout import Layout, Schedule, chunks_per_stage
 from lorapipe.models import open_model
-from lorapipe.ranks import Ranks
 from lorapipe.trainer.scoring import ScoredPass, Scorer
 
 logger = logging.getLogger(__name__)
@@ -47,19 +47,19 @@ def choose_trials(world_size: int, dtype: str) -> list[Trial]:
     return trials
 
 
-def run_trial(trial: Trial, specimen: Specimen, ranks: Ranks, device: torch.device) -> bool:
+def run_trial(trial: Trial, tiny_model: TinyModel, ranks: Ranks, device: torch.device) -> bool:
     """Collective. Says how the trial went, and returns whether it passed."""
-    outcome, kernels = _train(trial, specimen, ranks, device)
+    outcome, kernels = _train(trial, tiny_model, ranks, device)
     logger.info("  kernels: %s", kernels)
-    return ranks.decide(lambda: _judge(trial, outcome, specimen.reference(quantized=trial.is_qlora)))
+    return ranks.run_on_rank0(lambda: _judge(trial, outcome, tiny_model.reference(quantized=trial.is_qlora)))
 
 
-def _train(trial: Trial, specimen: Specimen, ranks: Ranks, device: torch.device) -> tuple[Outcome | None, str]:
+def _train(trial: Trial, tiny_model: TinyModel, ranks: Ranks, device: torch.device) -> tuple[Outcome | None, str]:
     config = Config.model_validate(
         {
-            "model": str(specimen.model),
-            "init_adapter": str(specimen.adapter),
-            "output_dir": specimen.model.parent,
+            "model": str(tiny_model.model),
+            "init_adapter": str(tiny_model.adapter),
+            "output_dir": tiny_model.model.parent,
             "datasets": [{"dataset_path": "unused"}],
             "model_weight_dtype": trial.dtype,
             "load_in_4bit": trial.is_qlora,
@@ -70,19 +70,19 @@ def _train(trial: Trial, specimen: Specimen, ranks: Ranks, device: torch.device)
         }
     )
     chunks = trial.stages * chunks_per_stage(trial.schedule)
-    layers = (specimen.layers // chunks,) * chunks
+    layers = (tiny_model.layers // chunks,) * chunks
     layout = Layout(layers, layers if trial.is_qlora else (0,) * chunks, trial.replicas, trial.schedule)
     model = open_model(config, device)
     engine = make_engine(model, layout, config, ranks, on_progress=lambda: None)
-    longest = max(len(sequence) for micro_batch in specimen.micro_batches for sequence in micro_batch.sequences)
+    longest = max(len(sequence) for micro_batch in tiny_model.micro_batches for sequence in micro_batch.sequences)
     scorer = Scorer(config, model, engine, ranks, _no_reference, longest, quantiles=False)
     kernels = " or ".join(sorted(set(ranks.gather(model.attention.name))))
     kernels += ", Liger's SwiGLU" * any(ranks.gather(model.fused_swiglu is not None))
     kernels += ", bitsandbytes nf4" * trial.is_qlora
 
-    update = engine.train(work := ScoredPass(scorer, specimen.micro_batches, None, detailed=False), rate=0.0)
+    update = engine.train(work := ScoredPass(scorer, tiny_model.micro_batches, None, detailed=False), lr=0.0)
     while update.is_finding_scale:
-        update = engine.train(work := ScoredPass(scorer, specimen.micro_batches, None, detailed=False), rate=0.0)
+        update = engine.train(work := ScoredPass(scorer, tiny_model.micro_batches, None, detailed=False), lr=0.0)
     if update.grad_norm is None:
         return None, kernels
     own = {name: state.optimizer["exp_avg"] for name, state in engine.parameter_states()}

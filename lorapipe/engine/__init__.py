@@ -3,16 +3,16 @@
 from collections.abc import Callable
 
 from lorapipe.config import Config
+from lorapipe.core.layout import Layout
+from lorapipe.core.stages import StagedModel
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine.base import Engine, start_device
-from lorapipe.engine.pipeline import Pipeline
-from lorapipe.engine.rates import LearningRate
-from lorapipe.engine.updater import Update
-from lorapipe.engine.zero import Zero
-from lorapipe.layout import Layout
-from lorapipe.ranks import Ranks
-from lorapipe.stages import StagedModel
+from lorapipe.engine.optim.lr_schedule import LrSchedule
+from lorapipe.engine.pipeline.engine import Pipeline
+from lorapipe.engine.pipeline.updater import Update
+from lorapipe.engine.zero.engine import Zero
 
-__all__ = ["Engine", "LearningRate", "Update", "make_engine", "start_device"]
+__all__ = ["Engine", "LrSchedule", "Update", "make_engine", "start_device"]
 
 
 def make_engine(

@@ -12,15 +12,14 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from lorapipe.batch import MicroBatch
-from lorapipe.collation import TokenBatch
-from lorapipe.dealing import deal
-from lorapipe.engine.scaling import LossScale
-from lorapipe.engine.updater import Update
+from lorapipe.core.batch import MicroBatch
+from lorapipe.core.layout import Layout, assign_micro_batches, slots_for
+from lorapipe.core.stages import Pass, StagedModel
+from lorapipe.core.state import ParameterState
+from lorapipe.core.token_batch import TokenBatch
+from lorapipe.engine.optim.loss_scale import LossScale
+from lorapipe.engine.pipeline.updater import Update
 from lorapipe.engine.usage import BusyClock
-from lorapipe.layout import Layout, slots_for
-from lorapipe.stages import Pass, StagedModel
-from lorapipe.state import ParameterState
 
 
 def start_device() -> torch.device:
@@ -49,7 +48,7 @@ class Engine(ABC):
         self._on_progress = on_progress
 
     @abstractmethod
-    def train(self, work: Pass, rate: float) -> Update: ...
+    def train(self, work: Pass, lr: float) -> Update: ...
 
     @abstractmethod
     def infer(self, work: Pass) -> None:
@@ -65,7 +64,7 @@ class Engine(ABC):
     @abstractmethod
     def load_parameter_states(self, read: Callable[[str], ParameterState]) -> None: ...
 
-    def whole_adapters(self) -> AbstractContextManager[Any]:
+    def gathered_adapters(self) -> AbstractContextManager[Any]:
         """Inside this, the trainable parameters of `module` are whole, and what every replica does to them lasts."""
         return nullcontext()
 
@@ -97,7 +96,7 @@ class Engine(ABC):
         count, replicas = len(work.micro_batches), self.layout.replicas
         slots = slots_for(-(-count // replicas), self.layout.stages, self.layout.schedule) * replicas
         filled = [*work.micro_batches, *[MicroBatch()] * (slots - count)]
-        own = deal([micro_batch.tokens for micro_batch in filled], replicas)[self.replica]
+        own = assign_micro_batches([micro_batch.tokens for micro_batch in filled], replicas)[self.replica]
         return [work.collate(filled[index]) for index in own]
 
     @contextmanager

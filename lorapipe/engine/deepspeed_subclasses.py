@@ -17,11 +17,11 @@ from deepspeed.runtime.pipe.topology import ProcessTopology
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
-from lorapipe.collation import TokenBatch
-from lorapipe.engine.running import LayerRunner
-from lorapipe.layout import Layout
-from lorapipe.ranks import Ranks
-from lorapipe.stages import Activations, StagedModel
+from lorapipe.core.layout import Layout
+from lorapipe.core.stages import Activations, StagedModel
+from lorapipe.core.token_batch import TokenBatch
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.engine.layer_runner import LayerRunner
 
 Loss = Callable[[Any, TokenBatch], Tensor]
 
@@ -51,7 +51,7 @@ class StageModule(PipelineModule):
         self._set_bounds(*self.parts[self.stage_id : self.stage_id + 2])
 
     def _build(self) -> None:
-        with redirect_stdout(self._stdout), self._ranks.together():
+        with redirect_stdout(self._stdout), self._ranks.sync_errors():
             super()._build()
 
     @property

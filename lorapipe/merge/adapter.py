@@ -16,10 +16,10 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from lorapipe.errors import UserError
 from lorapipe.merge.deltas import Delta
-from lorapipe.models.adapters import ADAPTER_FILE, PEFT_PREFIX
-from lorapipe.models.linear import ADAPTER
+from lorapipe.models.lora.linear import ADAPTER
+from lorapipe.models.lora.peft_config import ADAPTER_FILE, PEFT_PREFIX
+from lorapipe.models.lora.trainable import add_adapters
 from lorapipe.models.skeleton import Skeleton
-from lorapipe.models.trainable import add_adapters
 
 _WRAPPERS = re.compile(rf"\.(base_layer|modules_to_save\.{ADAPTER})(?=\.|$)")
 _WHOLE_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|lm_head)(\.base_layer)?\.weight$")

@@ -6,15 +6,15 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from lorapipe.config.model_keys import ModelKeys
+from lorapipe.config.schema.model import ModelKeys
+from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
-from lorapipe.models.experts import PROJECTIONS, is_experts
 from lorapipe.models.export import TRAINED_BASE
-from lorapipe.models.quantization import Quantizer
+from lorapipe.models.io.weights import PretrainedWeights
+from lorapipe.models.ops.experts import PROJECTIONS, is_experts
+from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.skeleton import Skeleton
-from lorapipe.models.weights import PretrainedWeights
-from lorapipe.pretrained import read_model_config
-from lorapipe.saver.whole import read_json
+from lorapipe.saver.atomic import read_json
 
 
 class Base:

@@ -7,8 +7,8 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
 
-from lorapipe.models.experts import ExpertAdapters
-from lorapipe.models.linear import ADAPTER, LowRank, low_rank_of
+from lorapipe.models.lora.linear import ADAPTER, LowRank, low_rank_of
+from lorapipe.models.ops.experts import ExpertAdapters
 
 ELEMENTS_AT_ONCE = 2**22
 """PEFT's own merge would hold several float32 copies of a whole embedding, or of all of a layer's experts."""

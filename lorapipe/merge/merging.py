@@ -13,17 +13,17 @@ from rich.progress import track
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from lorapipe.console import console
+from lorapipe.core.console import console
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
-from lorapipe.merge import companions
+from lorapipe.merge import model_files
 from lorapipe.merge.adapter import Adapter
 from lorapipe.merge.base import Base, DequantizedBase, trained_base_keys
 from lorapipe.merge.deltas import Rounding
-from lorapipe.models.adapters import read_lora_config
-from lorapipe.ranks import Ranks
+from lorapipe.models.lora.peft_config import read_lora_config
+from lorapipe.saver.atomic import atomic_folder, writing_to
+from lorapipe.saver.disk_space import require_room
 from lorapipe.saver.shards import MAX_SHARD_BYTES, write_model
-from lorapipe.saver.storage import require_room
-from lorapipe.saver.whole import whole_folder, writing_to
 
 logger = logging.getLogger(__name__)
 
@@ -50,20 +50,20 @@ def merge_adapter(
         raise UserError(f"{adapter_folder} does not say which model it was trained on. Name that with --base.")
     revision = lora_config.revision if location == lora_config.base_model_name_or_path else None
     base = DequantizedBase(location, revision, adapter_folder) if dequantized else Base(location, revision)
-    config = companions.trained_config(adapter_folder, base)
+    config = model_files.trained_config(adapter_folder, base)
     weights = MergedWeights(base, Adapter(adapter_folder, lora_config, base.skeleton), dtype)
     config.get_text_config().vocab_size = weights.adapter.vocab_size
-    files = companions.find_companions(adapter_folder, base)
+    files = model_files.find_model_files(adapter_folder, base)
 
     logger.info("Merging %s into %s%s.", adapter_folder, location, ", dequantized" * dequantized)
     if (keys := trained_base_keys(adapter_folder)) and keys.is_quantized and not (dequantized or base.is_quantized):
         logger.info("It was trained on a quantized base. For the very model that training saw, add --dequantized.")
-    with writing_to(target), _sole_writer(target), whole_folder(target, Ranks()) as folder:
+    with writing_to(target), _sole_writer(target), atomic_folder(target, Ranks()) as folder:
         require_room(target, base.skeleton.model.num_parameters() * (dtype or base.dtype).itemsize)
         write_model(folder, weights, Ranks(), max_shard_bytes=max_shard_bytes)
-        companions.write_config(folder, config, dtype or base.dtype, untie=weights.came_untied)
-        companions.copy_companions(folder, files)
-        card = companions.model_card(adapter_folder, base, target.name, dequantized=dequantized)
+        model_files.write_config(folder, config, dtype or base.dtype, untie=weights.came_untied)
+        model_files.copy_model_files(folder, files)
+        card = model_files.model_card(adapter_folder, base, target.name, dequantized=dequantized)
         (folder / "README.md").write_text(card, encoding="utf-8")
         _require_free(target)
     if weights.came_untied:

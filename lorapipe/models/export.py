@@ -11,17 +11,17 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from lorapipe.models.adapters import PEFT_PREFIX
-from lorapipe.models.loading import with_new_rows
+from lorapipe.core.pretrained import find_model_file
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.models.io.module_loader import with_new_rows
+from lorapipe.models.lora.peft_config import PEFT_PREFIX
 from lorapipe.models.pipe import CausalLMPipe
-from lorapipe.pretrained import find_model_file
-from lorapipe.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 TRAINED_BASE = "trained_base.json"
 """How the frozen weights were held under an adapter, as config keys, for `lorapipe merge --dequantized`."""
-COMPANION_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+GENERATION_AND_PROCESSOR_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 class ModelExport:
@@ -58,7 +58,7 @@ class ModelExport:
         changes = config.rope_scaling, config.rope_theta, config.max_position_embeddings, config.sliding_window
         if lora_config is None or any(changes) or self._model.has_new_rows:
             self._model_config.save_pretrained(folder)
-        for name in COMPANION_FILES:
+        for name in GENERATION_AND_PROCESSOR_FILES:
             if path := find_model_file(config.model, name, config.model_revision):
                 shutil.copyfile(path, folder / name)
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from lorapipe.collation import TokenBatch
-from lorapipe.models import lean, routing
-from lorapipe.models.head import ChunkedHead
-from lorapipe.stages import Activations
+from lorapipe.core.stages import Activations
+from lorapipe.core.token_batch import TokenBatch
+from lorapipe.models.ops import fused, routing
+from lorapipe.models.ops.head import ChunkedHead
 
 if TYPE_CHECKING:
     from lorapipe.models.pipe import CausalLMPipe
@@ -27,7 +27,7 @@ class EmbeddingPipe(nn.Module):
     def __init__(self, model: "CausalLMPipe") -> None:
         super().__init__()
         self._dtype, self._expert_count = model.dtype, model.skeleton.expert_count
-        # A look-up is all that a frozen embedding does, so it needs no room on the card.
+        # A look-up is all that a frozen embedding does, so it needs no room on the GPU.
         self._home = torch.device("cpu") if model.embeds_on_host else model.device
         embedding, _ = model.loader.load(model.skeleton.embedding_name, self._home)
         model.inspect_embedding(embedding)
@@ -48,9 +48,9 @@ class DecoderLayerPipe(nn.Module):
         name = model.skeleton.layer_name(index)
         self.layer: Any
         self.layer, self._host_weights = model.loader.load(name)
-        lean.fuse_norms(self.layer)
-        if model.recomputes_gates and lean.is_gated_mlp(self.layer.mlp):
-            self.layer.mlp = lean.GatedMlp(self.layer.mlp, model.fused_swiglu, bool(model.config.lora_dropout))
+        fused.fuse_norms(self.layer)
+        if model.recomputes_gates and fused.is_gated_mlp(self.layer.mlp):
+            self.layer.mlp = fused.GatedMlp(self.layer.mlp, model.fused_swiglu, bool(model.config.lora_dropout))
         if index == model.skeleton.layer_count - 1:
             # Only the head reads this layer's output. A router still sees every token, for its balance.
             mlp = getattr(self.layer.mlp, "experts", self.layer.mlp)

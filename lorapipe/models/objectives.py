@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorapipe.batch import Row
-from lorapipe.collation import TokenBatch
 from lorapipe.config import Config
+from lorapipe.core.batch import Row
+from lorapipe.core.token_batch import TokenBatch
 
 Reference = Callable[[Row, int | None], tuple[float, float]]
 """A pair's two log-probabilities under the reference model, at an attention window."""
@@ -20,7 +20,7 @@ class Objective(Protocol):
         """How many terms the row has. A step's loss is the mean of all its terms."""
 
     def terms(self, log_probs: Tensor, batch: TokenBatch) -> dict[str, Tensor]:
-        """Each term's `loss`, and any figures to log beside it."""
+        """Each term's `loss`, and any metrics to log beside it."""
 
 
 def make_objective(config: Config, reference: Reference) -> Objective:
@@ -101,5 +101,5 @@ _TINY = 1e-20
 
 
 def _power(base: Tensor, exponent: float) -> Tensor:
-    """A token that is certain has a base of zero, where a power below one has an infinite slope."""
+    """A token that is certain has a base of zero, where a power below one has an infinite gradient."""
     return base.clamp(min=_TINY) ** exponent

@@ -10,17 +10,17 @@ from deepspeed.pipe import LayerSpec
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from lorapipe.collation import TokenBatch
 from lorapipe.config import Config
+from lorapipe.core.stages import Activations
+from lorapipe.core.token_batch import TokenBatch
 from lorapipe.errors import UserError
-from lorapipe.models import attention, lean, routing
+from lorapipe.models.io.module_loader import Loader
+from lorapipe.models.io.weights import PretrainedWeights, RandomWeights, WeightSource
 from lorapipe.models.layers import DecoderLayerPipe, EmbeddingPipe, HeadPipe
-from lorapipe.models.loading import Loader
-from lorapipe.models.rope import Rope, apply_context_keys
+from lorapipe.models.lora.trainable import mark_trainable
+from lorapipe.models.ops import attention, fused, routing
+from lorapipe.models.ops.rope import Rope, apply_context_keys
 from lorapipe.models.skeleton import Skeleton
-from lorapipe.models.trainable import mark_trainable
-from lorapipe.models.weights import PretrainedWeights, RandomWeights, WeightSource
-from lorapipe.stages import Activations
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class CausalLMPipe:
         self.loader = Loader(config, self.skeleton, self.trainable, self.source, device, self.dtype)
         self.rope = Rope(type(self.skeleton.decoder.rotary_emb), self.text_config, config, self.dtype)
         self.attention = attention.choose_attention(config.attn_implementation, device, self.dtype, self.head_size)
-        self.fused_swiglu = lean.choose_swiglu(device, self.dtype)
+        self.fused_swiglu = fused.choose_swiglu(device, self.dtype)
         self.text_config._attn_implementation = attention.IMPLEMENTATION
         if config.rl:
             self._switch_dropout_off()
@@ -112,7 +112,7 @@ class CausalLMPipe:
 
     @property
     def recomputes_gates(self) -> bool:
-        """DoRA would have to repeat the MLP's last product for that, and ZeRO-3 to gather its weight again."""
+        """DoRA would have to repeat the MLP's last matmul for that, and ZeRO-3 to gather its weight again."""
         return not getattr(self.trainable.lora_config, "use_dora", False) and self.config.zero_stage < 3
 
     @property

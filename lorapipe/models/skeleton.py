@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
-from lorapipe.models.experts import is_experts
+from lorapipe.models.ops.experts import is_experts
 
 
 class Skeleton:

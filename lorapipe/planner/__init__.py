@@ -1,8 +1,8 @@
 """Whether and how a run fits, from the model's real layers run without weights, and from the data's lengths."""
 
-from lorapipe.planner.hardware import Card, Hardware
+from lorapipe.planner.hardware import Device, Hardware
 from lorapipe.planner.plan import Plan
 from lorapipe.planner.planner import Planner, make_loader
 from lorapipe.planner.report import Report
 
-__all__ = ["Card", "Hardware", "Plan", "Planner", "Report", "make_loader"]
+__all__ = ["Device", "Hardware", "Plan", "Planner", "Report", "make_loader"]

@@ -9,7 +9,7 @@ from lorapipe.config import Config
 from lorapipe.config.findings import listed, show
 from lorapipe.planner.plan import Plan, best_plan
 from lorapipe.planner.planner import Planner
-from lorapipe.planner.workload import Shape
+from lorapipe.planner.workload import BatchShape
 
 Keys = dict[str, Any]
 Ladder = list[Keys]
@@ -104,7 +104,7 @@ def _layout_ladder(plan: Plan) -> Ladder:
     return ladder
 
 
-def _batch_ladder(config: Config, largest: Shape) -> Ladder:
+def _batch_ladder(config: Config, largest: BatchShape) -> Ladder:
     if budget := config.batch_size_tokens:
         factors = [
             factor for factor in (2, 4, 8, 16, 32) if largest.longest < min(largest.tokens, 2 * budget // factor)
@@ -135,7 +135,7 @@ def longest_sequence(planner: Planner, plan: Plan) -> int:
     schedule = costs.schedule if config.pipeline_schedule == "dualpipev" else "1f1b"
 
     def fullness(length: int) -> float:
-        workload = costs.workload.with_all(Shape.of_rows(sequences, length))
+        workload = costs.workload.with_all(BatchShape.of_rows(sequences, length))
         roomiest = best_plan(planner.costs(config, costs.stages, schedule, workload), roomiest=True)
         return roomiest.fullness if roomiest else math.inf
 

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from lorapipe.collation import TokenBatch, collate
 from lorapipe.config import Config
-from lorapipe.engine.running import LayerRunner
-from lorapipe.launch.voice import muted
-from lorapipe.layout import Layout
+from lorapipe.core.layout import Layout
+from lorapipe.core.token_batch import TokenBatch, collate
+from lorapipe.distributed.logging_setup import muted
+from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
-from lorapipe.models.attention import Scoring, SpanAttention, flash_can_run
-from lorapipe.models.frozen import FrozenWeight
 from lorapipe.models.layers import Predictions
-from lorapipe.models.offload import HostWeight
-from lorapipe.models.quantization import Quantizer, hqq_settings
+from lorapipe.models.ops.attention import Scoring, SpanAttention, flash_can_run
+from lorapipe.models.quantization.frozen import FrozenWeight
+from lorapipe.models.quantization.offload import HostWeight
+from lorapipe.models.quantization.quantizer import Quantizer, hqq_settings
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.tracing import Trace
-from lorapipe.planner.workload import Shape
+from lorapipe.planner.workload import BatchShape
 
 META = torch.device("meta")
 
@@ -87,17 +87,17 @@ class DryModel:
         for parameter in trained:
             parameter.grad = torch.empty_like(parameter)
 
-        self._batches: dict[Shape, tuple[TokenBatch, BatchBytes]] = {}
+        self._batches: dict[BatchShape, tuple[TokenBatch, BatchBytes]] = {}
         self._passes: dict[Hashable, Passes] = {}
 
-    def batch_bytes(self, shape: Shape) -> BatchBytes:
+    def batch_bytes(self, shape: BatchShape) -> BatchBytes:
         return self._batch(shape)[1]
 
     def can_recompute(self, index: int) -> bool:
         return max(1, self.first_trainable_layer) <= index <= self.layer_count
 
     def passes(
-        self, index: int, shape: Shape, *, recomputed: bool = False, logged: bool = False, trains: bool = True
+        self, index: int, shape: BatchShape, *, recomputed: bool = False, logged: bool = False, trains: bool = True
     ) -> Passes:
         """On a step that is `logged`, the head also takes statistics."""
         key = self.kinds[index], shape, recomputed and self.can_recompute(index), logged and index > self.layer_count
@@ -106,7 +106,7 @@ class DryModel:
                 self._passes[key, trains] = self._trace(*key)
         return self._passes[key, trains]
 
-    def _trace(self, index: int, shape: Shape, recomputed: bool, logged: bool) -> Passes:
+    def _trace(self, index: int, shape: BatchShape, recomputed: bool, logged: bool) -> Passes:
         model, layer = self.model, self._layers[index]
         batch = replace(self._batch(shape)[0], wants_statistics=logged)
         layout = Layout((self.layer_count,), (self.layer_count * recomputed,), replicas=1)
@@ -131,7 +131,7 @@ class DryModel:
             backward_peak, backward_seconds = trace.lap()
         return Passes(kept, forward_peak, backward_peak, forward_seconds, backward_seconds)
 
-    def _batch(self, shape: Shape) -> tuple[TokenBatch, BatchBytes]:
+    def _batch(self, shape: BatchShape) -> tuple[TokenBatch, BatchBytes]:
         if shape not in self._batches:
             model = self.model
             windows = model.config.sliding_window

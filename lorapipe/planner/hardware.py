@@ -1,4 +1,4 @@
-"""The cards that a plan is made for, and the speeds that it assumes of them."""
+"""The GPUs that a plan is made for, and the speeds that it assumes of them."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from lorapipe.errors import UserError
 
 GIB = 2**30
 FRAGMENTATION = 0.03
-"""The share of a card that the allocator is taken to lose between tensors."""
+"""The share of a GPU that the allocator is taken to lose between tensors."""
 RUNTIME_BYTES, RUNTIME_SHARE = GIB, 0.1
 """The driver, NCCL and the kernels' own scratch space are taken to need the smaller of these."""
 
@@ -21,7 +21,7 @@ class Speeds:
     """Round figures for one class of device. The split and the choice of a layout rest only on their ratios."""
 
     operations: float
-    """A second, in matrix products."""
+    """A second, in matmuls."""
     memory: float
     """Bytes a second, in all other kernels."""
     link: float
@@ -36,7 +36,7 @@ CPU_CORE = Speeds(operations=70e9, memory=10e9, link=1e9, kernel_seconds=10e-6)
 
 
 @dataclass(frozen=True)
-class Card:
+class Device:
     """One rank's device. On a CPU, its share of the machine."""
 
     memory: float
@@ -44,7 +44,7 @@ class Card:
     has_flash: bool = True
 
     @classmethod
-    def of(cls, device: torch.device, ranks_on_machine: int = 1) -> "Card":
+    def of(cls, device: torch.device, ranks_on_machine: int = 1) -> "Device":
         if device.type != "cuda":
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             return cls(memory / ranks_on_machine, is_gpu=False, has_flash=False)
@@ -59,30 +59,30 @@ class Card:
 
 @dataclass(frozen=True)
 class Hardware:
-    cards: tuple[Card, ...]
+    devices: tuple[Device, ...]
     """In rank order."""
 
     @classmethod
-    def configured(cls, cards: Sequence[Card], config: Config) -> "Hardware":
-        """With `gpu_memory_gib` in place of the cards' own memory."""
+    def configured(cls, devices: Sequence[Device], config: Config) -> "Hardware":
+        """With `gpu_memory_gib` in place of the GPUs' own memory."""
         sizes = config.gpu_memory_gib
         if sizes is None:
-            return cls(tuple(cards))
-        sizes = sizes if isinstance(sizes, tuple) else (sizes,) * len(cards)
-        if len(sizes) != len(cards):
+            return cls(tuple(devices))
+        sizes = sizes if isinstance(sizes, tuple) else (sizes,) * len(devices)
+        if len(sizes) != len(devices):
             raise UserError(
-                f"gpu_memory_gib has {len(sizes)} entries, but the run has {len(cards)} rank{'s' * (len(cards) > 1)}. "
-                "Give one for each rank, or one number for all."
+                f"gpu_memory_gib has {len(sizes)} entries, but the run has {len(devices)} "
+                f"rank{'s' * (len(devices) > 1)}. Give one for each rank, or one number for all."
             )
-        return cls(tuple(replace(card, memory=size * GIB) for card, size in zip(cards, sizes, strict=True)))
+        return cls(tuple(replace(device, memory=size * GIB) for device, size in zip(devices, sizes, strict=True)))
 
     @property
     def is_gpu(self) -> bool:
-        return self.cards[0].is_gpu
+        return self.devices[0].is_gpu
 
     @property
     def has_flash(self) -> bool:
-        return all(card.has_flash for card in self.cards)
+        return all(device.has_flash for device in self.devices)
 
     def speeds(self, dtype: torch.dtype) -> Speeds:
         if not self.is_gpu:
@@ -90,12 +90,12 @@ class Hardware:
         return FULL_PRECISION_GPU if dtype == torch.float32 else HALF_PRECISION_GPU
 
     def stages_of_ranks(self, stages: int, column_major: bool) -> list[int]:
-        replicas = len(self.cards) // stages
-        return [rank % stages if column_major else rank // replicas for rank in range(len(self.cards))]
+        replicas = len(self.devices) // stages
+        return [rank % stages if column_major else rank // replicas for rank in range(len(self.devices))]
 
-    def smallest_cards(self, stages: int, column_major: bool) -> list[Card]:
-        """For each stage, the smallest of the cards that its replicas are on."""
-        by_stage: list[list[Card]] = [[] for _ in range(stages)]
-        for stage, card in zip(self.stages_of_ranks(stages, column_major), self.cards, strict=True):
-            by_stage[stage].append(card)
-        return [min(cards, key=lambda card: card.memory) for cards in by_stage]
+    def smallest_devices(self, stages: int, column_major: bool) -> list[Device]:
+        """For each stage, the smallest of the GPUs that its replicas are on."""
+        by_stage: list[list[Device]] = [[] for _ in range(stages)]
+        for stage, device in zip(self.stages_of_ranks(stages, column_major), self.devices, strict=True):
+            by_stage[stage].append(device)
+        return [min(devices, key=lambda device: device.memory) for devices in by_stage]

@@ -6,10 +6,9 @@ from functools import cached_property
 from itertools import accumulate, cycle, islice, pairwise
 from typing import TypeVar
 
-from lorapipe.dealing import deal
-from lorapipe.engine.partition import balance, improve
+from lorapipe.core.layout import Layout, assign_micro_batches
 from lorapipe.errors import UserError
-from lorapipe.layout import Layout
+from lorapipe.planner.partition import balance, improve
 from lorapipe.planner.simulation import Simulation, simulate
 from lorapipe.planner.stage_costs import Chunk, StageCosts, StageLoad
 
@@ -40,7 +39,7 @@ class Plan:
 
     @property
     def fullness(self) -> float:
-        """Of the fullest card."""
+        """Of the fullest GPU."""
         return max(load.fullness for load in self.loads)
 
     @property
@@ -63,7 +62,7 @@ class Plan:
         forward, backward = zip(*_in_model_order(self.pass_seconds), strict=True)
         sizes = list(islice(cycle(costs.workload.sample_sizes), costs.micro_batches))
         sizes += [0.0] * (costs.slots - len(sizes))
-        (order,) = deal(sizes, replicas=1)
+        (order,) = assign_micro_batches(sizes, replicas=1)
         transfer = costs.dry.batch_bytes(costs.workload.typical).hidden / costs.dry.speeds.link
         return simulate(costs.schedule, forward, backward, [sizes[index] for index in order], transfer)
 

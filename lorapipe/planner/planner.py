@@ -3,21 +3,21 @@
 from collections.abc import Hashable, Iterator
 
 from lorapipe.config import Config
+from lorapipe.core.layout import Schedule
 from lorapipe.dataloader import PipelineDataLoader, PreparedData, RowSet
 from lorapipe.errors import UserError
-from lorapipe.layout import Schedule
 from lorapipe.models import CausalLMPipe
 from lorapipe.planner.dry_model import DryModel
 from lorapipe.planner.hardware import Hardware
+from lorapipe.planner.optimizer_costs import OptimizerCosts
 from lorapipe.planner.plan import Plan, best_plan
 from lorapipe.planner.stage_costs import StageCosts
-from lorapipe.planner.updating import OptimizerCosts
 from lorapipe.planner.workload import Workload
 
 CLEARLY_FASTER = 0.97
 """DualPipeV is taken where its step is under this share of 1F1B's."""
 COMFORTABLY_FULL = 0.9
-"""It holds more activations, and its few percent are not worth the last of a card's room."""
+"""It holds more activations, and its few percent are not worth the last of a GPU's room."""
 SHORTEST_CHUNK_SECONDS = 0.02
 """Below this, DualPipeV's second round of messages costs more than the simulation knows of."""
 
@@ -72,7 +72,7 @@ class Planner:
         return StageCosts(config, dry, optimizer, workload, self.hardware, stages, schedule)
 
     def _arrangements(self, config: Config) -> Iterator[tuple[int, Schedule]]:
-        ranks, asked = len(self.hardware.cards), config.pipeline_schedule
+        ranks, asked = len(self.hardware.devices), config.pipeline_schedule
         counts = [count for count in range(1, ranks + 1) if ranks % count == 0]
         for stages in counts if config.pipeline_stages == "auto" else [config.pipeline_stages]:
             can_fold = stages > 1 and not config.stage_layers
@@ -101,7 +101,7 @@ def _preference(plan: Plan) -> tuple[bool, float]:
     config = plan.costs.config
     if plan.costs.schedule == "1f1b" or config.pipeline_schedule == "dualpipev":
         return False, plan.step_seconds
-    # 'auto' recomputation fills the cards under either schedule.
+    # 'auto' recomputation fills the GPUs under either schedule.
     is_tight = plan.fullness > COMFORTABLY_FULL and config.activation_checkpointing != "auto"
     return is_tight, plan.step_seconds / CLEARLY_FASTER
 

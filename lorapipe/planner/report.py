@@ -70,7 +70,7 @@ class Report:
             "micro_batches_in_flight": load.in_flight,
             "peak_gib": load.memory.total / GIB,
             **{f"{part}_gib": size / GIB for part, size in asdict(load.memory).items()},
-            "card_gib": plan.costs.cards[stage].memory / GIB,
+            "card_gib": plan.costs.devices[stage].memory / GIB,
             "headroom_gib": (load.room - load.memory.total) / GIB,
             "host_gib": load.host / GIB,
             "idle_share": plan.simulation.idle_shares[stage],
@@ -87,7 +87,7 @@ class Report:
         return (
             f"{costs.config.model} in {dtype}{', quantized' * costs.dry.model.config.is_quantized}: "
             f"{_count(costs.stages, 'stage')} x {_count(costs.replicas, 'replica')} on "
-            f"{'GPUs' if costs.cards[0].is_gpu else 'the CPU'}, {costs.schedule}.\nEach replica runs "
+            f"{'GPUs' if costs.devices[0].is_gpu else 'the CPU'}, {costs.schedule}.\nEach replica runs "
             f"{_count(costs.micro_batches, 'micro-batch', 'es')} a step, of up to {largest.tokens:,} tokens."
         )
 
@@ -108,15 +108,15 @@ class Report:
         for part, (letter, colour) in PARTS.items():
             add_sizes(Text.assemble((letter, colour), f" {part}"), [getattr(load.memory, part) for load in loads])
         add_sizes("peak", [load.memory.total for load in loads], style="bold", end_section=True)
-        add_sizes("card", [card.memory for card in plan.costs.cards])
-        add_sizes("reserved", [card.memory - card.room for card in plan.costs.cards])
+        add_sizes("GPU", [device.memory for device in plan.costs.devices])
+        add_sizes("reserved", [device.memory - device.room for device in plan.costs.devices])
         add_sizes("headroom", [load.room - load.memory.total for load in loads], style="bold")
         table.add_row("idle", *(f"{share:.0%}" for share in plan.simulation.idle_shares))
         return table
 
     def _facts(self) -> Iterator[str]:
         plan, speeds = self.plan, self.plan.costs.dry.speeds
-        if plan.costs.cards[0].is_gpu:
+        if plan.costs.devices[0].is_gpu:
             yield f"Host memory: {show_bytes(plan.host_bytes)} of tensors, over all ranks."
         yield f"Idle share of the pipeline: {_mean_idle_share(plan):.0%}, simulated."
         context = getattr(plan.costs.dry.model.text_config, "max_position_embeddings", None)
@@ -144,7 +144,7 @@ class Report:
         if 0 < longest < plan.costs.workload.largest.longest:
             budget = f" and batch_size_tokens = {longest}" * ((plan.costs.config.batch_size_tokens or 0) > longest)
             options.append(f"sequence_len = {longest} on each dataset{budget} (cuts longer rows)")
-        yield "Any one of these lines makes it fit, cheapest first:" if options else "It needs more cards, or larger."
+        yield "Any one of these lines makes it fit, cheapest first:" if options else "It needs more GPUs, or larger."
         yield from (f"  {option}" for option in options)
 
 
@@ -152,7 +152,7 @@ def shortfall(plan: Plan) -> str:
     stage, load = max(enumerate(plan.loads), key=lambda item: item[1].fullness)
     return (
         f"The run does not fit: stage {stage} is predicted to need {show_bytes(load.memory.total)}, and its "
-        f"{show_bytes(plan.costs.cards[stage].memory)} leave room for {show_bytes(load.room)}."
+        f"{show_bytes(plan.costs.devices[stage].memory)} leave room for {show_bytes(load.room)}."
     )
 
 
@@ -166,7 +166,7 @@ def _unit(size: float) -> tuple[str, int]:
 
 
 def _bar(stage: int, load: StageLoad) -> Text:
-    """Its full width is the room on the card."""
+    """Its full width is the room on the GPU."""
     bar, filled, total = Text(), 0, 0.0
     for part, (letter, colour) in PARTS.items():
         total += getattr(load.memory, part)

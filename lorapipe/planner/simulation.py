@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from deepspeed.runtime.pipe import schedule as deepspeed
 
-from lorapipe.layout import Schedule, chunks_per_stage
+from lorapipe.core.layout import Schedule, chunks_per_stage
 
 
 class _Pass(NamedTuple):

@@ -6,12 +6,12 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from lorapipe.config import Config
+from lorapipe.core.layout import Schedule, chunks_per_stage, slots_for
 from lorapipe.engine.deepspeed_subclasses import REDUCED_AT_ONCE
-from lorapipe.layout import Schedule, chunks_per_stage, slots_for
 from lorapipe.planner.dry_model import DryModel, Weights
 from lorapipe.planner.hardware import Hardware
+from lorapipe.planner.optimizer_costs import OptimizerCosts
 from lorapipe.planner.simulation import Moment, fullest_moments
-from lorapipe.planner.updating import OptimizerCosts
 from lorapipe.planner.workload import Workload
 
 Chunk = tuple[int, ...]
@@ -92,9 +92,9 @@ class StageCosts:
         schedule: Schedule,
     ) -> None:
         self.config, self.dry, self.workload, self.stages, self.schedule = config, dry, workload, stages, schedule
-        self.replicas = len(hardware.cards) // stages
+        self.replicas = len(hardware.devices) // stages
         self.chunk_count = stages * chunks_per_stage(schedule)
-        self.cards = hardware.smallest_cards(stages, config.use_column_major_topology)
+        self.devices = hardware.smallest_devices(stages, config.use_column_major_topology)
         in_step = min(config.micro_batches_per_step(self.replicas), workload.micro_batches)
         self.micro_batches = -(-in_step // self.replicas)
         """On each replica."""
@@ -161,7 +161,7 @@ class StageCosts:
             first_step_peak=max(passing.total - passing.optimizer, updating.total),
             host=host,
             in_flight=min(in_flight[0], self.micro_batches),
-            room=self.cards[stage].room,
+            room=self.devices[stage].room,
         )
 
     def _at_rest(self, layers: Chunk) -> tuple[Memory, float]:

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from lorapipe.collation import Spans
+from lorapipe.core.token_batch import Spans
 from lorapipe.planner.hardware import Speeds
 
 aten = torch.ops.aten
 
 BACKWARD_ATTENTION = 2.5
-"""Fused attention makes five products on the way back, and two on the way there."""
+"""Fused attention makes five matmuls on the way back, and two on the way there."""
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 
 
@@ -103,7 +103,7 @@ def _remembered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
         return tensors[0] if is_single else tensors
 
-    result = (_grouped_product if func is aten._grouped_mm.default else func)(*args, **kwargs)
+    result = (_grouped_matmul if func is aten._grouped_mm.default else func)(*args, **kwargs)
     tensors = result if isinstance(result, tuple) else (result,)
     if all(isinstance(tensor, Tensor) and tensor.is_meta for tensor in tensors) and _form(arguments) == key[2]:
         places = {id(argument): place for place, argument in enumerate(arguments)}
@@ -113,7 +113,7 @@ def _remembered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor, *_: Any, **__: Any) -> Tensor:
+def _grouped_matmul(left: Tensor, right: Tensor, offsets: Tensor, *_: Any, **__: Any) -> Tensor:
     """Of experts that train. torch's meta kernel takes bfloat16 only, unlike its real ones."""
     groups = [len(offsets)] if left.ndim == right.ndim else []
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lorapipe.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, Row, TokenSequence
+from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, Row, TokenSequence
 from lorapipe.dataloader import PipelineDataLoader
 
 KNOWN_SIZES = 256
@@ -12,7 +12,7 @@ KNOWN_SIZES = 256
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchShape:
     """The measures of a micro-batch that its cost depends on."""
 
     tokens: int
@@ -24,7 +24,7 @@ class Shape:
     """The tokens that sequences take from another's prefix, and attend to without computing them."""
 
     @classmethod
-    def of_rows(cls, sequences: int, length: int) -> "Shape":
+    def of_rows(cls, sequences: int, length: int) -> "BatchShape":
         return cls(sequences * length, sequences, length, sequences * (length - 1))
 
     def micro_batch(self) -> MicroBatch:
@@ -47,16 +47,16 @@ class Shape:
 
 @dataclass(frozen=True)
 class Workload:
-    largest: Shape
+    largest: BatchShape
     """No micro-batch exceeds it in any measure, though none may reach it in all."""
-    typical: Shape
+    typical: BatchShape
     top_sizes: tuple[float, ...]
     """The largest micro-batches, in falling order, as shares of `largest`."""
     sample_sizes: tuple[float, ...]
     """Some consecutive micro-batches, as multiples of `typical`."""
     micro_batches: int
     """In an epoch."""
-    largest_eval: Shape | None = None
+    largest_eval: BatchShape | None = None
 
     @classmethod
     def of(cls, loader: PipelineDataLoader, evals: list[PipelineDataLoader]) -> "Workload":
@@ -73,7 +73,7 @@ class Workload:
             largest_eval=max((_Sizes(one).largest() for one in evals), key=lambda shape: shape.tokens, default=None),
         )
 
-    def with_all(self, shape: Shape) -> "Workload":
+    def with_all(self, shape: BatchShape) -> "Workload":
         """As if every micro-batch had this shape."""
         ones = (1.0,) * KNOWN_SIZES
         return replace(self, largest=shape, typical=shape, top_sizes=ones, sample_sizes=ones, largest_eval=None)
@@ -92,16 +92,18 @@ class _Sizes:
         self._trained = loader.micro_batch_sums(loader.rows.facts("trained").astype(np.int64))
         self._shared = loader.micro_batch_sums(loader.rows.lengths.sum(axis=1)) - computed
 
-    def largest(self) -> Shape:
+    def largest(self) -> BatchShape:
         tokens, trained = int(self.tokens.max()), int(self._trained.max())
         if not self._is_packed:
             width = int(self._longest[self.tokens == tokens].max())
-            return Shape(tokens, tokens // width, width, trained)
-        return Shape(tokens, int(self._sequences.max()), int(self._longest.max()), trained, int(self._shared.max()))
+            return BatchShape(tokens, tokens // width, width, trained)
+        return BatchShape(
+            tokens, int(self._sequences.max()), int(self._longest.max()), trained, int(self._shared.max())
+        )
 
-    def typical(self) -> Shape:
+    def typical(self) -> BatchShape:
         """Its rows are as long as the row of the average token, which is what attention costs."""
         tokens = round(self.tokens.mean())
         sequences = min(tokens, max(1, round(tokens * self.tokens.sum() / self._squares)))
         length = -(-tokens // sequences)
-        return Shape(sequences * length, sequences, length, round(self._trained.mean()))
+        return BatchShape(sequences * length, sequences, length, round(self._trained.mean()))

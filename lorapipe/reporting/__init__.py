@@ -1,4 +1,4 @@
-"""Where a run's figures go: the terminal, `metrics.jsonl`, TensorBoard and Weights & Biases."""
+"""Where a run's metrics go: the terminal, `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
 from lorapipe.reporting.reporter import Reporter
 

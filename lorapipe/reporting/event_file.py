@@ -16,9 +16,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from lorapipe.core.state import Histogram, Metrics
 from lorapipe.reporting import overview
 from lorapipe.reporting.record_file import RecordFile
-from lorapipe.state import Histogram, Metrics
 
 _NAME = "events.out.tfevents.{}.lorapipe"
 _RECORD_HEAD = struct.Struct("<Q4x")

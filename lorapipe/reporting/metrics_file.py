@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lorapipe.core.state import Metrics
 from lorapipe.reporting.record_file import RecordFile
-from lorapipe.state import Metrics
 
 
 class MetricsFile:

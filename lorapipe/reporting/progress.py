@@ -6,10 +6,10 @@ from collections import deque
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from lorapipe.batch import Step
 from lorapipe.config import Config
-from lorapipe.console import console
-from lorapipe.state import Metrics
+from lorapipe.core.batch import Step
+from lorapipe.core.console import console
+from lorapipe.core.state import Metrics
 
 RECENT_STEPS = 200
 """The time left comes from the pace of so many steps, with the evals and saves between them."""
@@ -26,14 +26,14 @@ class ProgressDisplay:
                 "{task.description}", style="bold", markup=False, table_column=Column(max_width=20, no_wrap=True)
             ),
             BarColumn(bar_width=None),
-            TextColumn("{task.completed}/{task.total}  {task.fields[figures]}", markup=False),
+            TextColumn("{task.completed}/{task.total}  {task.fields[status]}", markup=False),
             console=console,
             refresh_per_second=2,
             expand=True,
             disable=not console.is_interactive,
         )
         self._task = self._bar.add_task(
-            config.run_name or "Training", total=total_steps, completed=start_step, figures=""
+            config.run_name or "Training", total=total_steps, completed=start_step, status=""
         )
         if console.is_interactive:
             self._bar.start()
@@ -43,7 +43,7 @@ class ProgressDisplay:
         loss = f"loss {scalars['loss']:.4f}" if "loss" in scalars else "skipped"
         speed = f"{scalars['tokens_per_second']:,.0f} tokens/s"
         if console.is_interactive:
-            self._bar.update(self._task, completed=step.number, figures=f"{loss}  {speed}  {self._time(step)}")
+            self._bar.update(self._task, completed=step.number, status=f"{loss}  {speed}  {self._time(step)}")
         elif step.number % self._steps_per_print == 0 or step.is_last:
             norm = f"  grad norm {scalars['grad_norm']:.3g}" if "grad_norm" in scalars else ""
             console.print(

@@ -1,4 +1,4 @@
-"""The one object that the trainer hands its figures to."""
+"""The one object that the trainer hands its metrics to."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, Self
 
-from lorapipe.batch import Step
 from lorapipe.config import Config
+from lorapipe.core.batch import Step
+from lorapipe.core.state import Metrics
 from lorapipe.reporting.event_file import EventFile
 from lorapipe.reporting.metrics_file import MetricsFile
 from lorapipe.reporting.progress import ProgressDisplay
 from lorapipe.reporting.wandb_run import WandbRun
-from lorapipe.state import Metrics
 
 logger = logging.getLogger(__name__)
 

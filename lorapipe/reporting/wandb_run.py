@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lorapipe.config import Config
-from lorapipe.state import Histogram, Metrics
+from lorapipe.core.state import Histogram, Metrics
 
 logger = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from pydantic import BaseModel
 from safetensors import safe_open
 from torch import Tensor
 
-from lorapipe.batch import Position
+from lorapipe.core.batch import Position
+from lorapipe.core.state import ParameterState, TrainingState
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.distributed.shared_storage import require_shared
 from lorapipe.errors import UserError
-from lorapipe.ranks import Ranks
+from lorapipe.saver.atomic import MANIFEST, atomic_folder, read_json, to_json, writing_to
 from lorapipe.saver.shards import write_shards
-from lorapipe.saver.whole import MANIFEST, read_json, to_json, whole_folder, writing_to
-from lorapipe.sharing import require_shared
-from lorapipe.state import ParameterState, TrainingState
 
 FORMAT_VERSION = 1
 PROGRESS = "progress.json"
@@ -76,16 +76,16 @@ def obsolete_checkpoints(run_folder: Path, keep_states: int | None) -> list[Path
 
 def write_checkpoint(run_folder: Path, state: TrainingState, progress: Progress, ranks: Ranks) -> Path:
     target = run_folder / f"global_step{progress.position.step}"
-    with whole_folder(target, ranks) as folder:
+    with atomic_folder(target, ranks) as folder:
         shards = write_shards(folder, "state", _flatten(state), ranks)
-        with ranks.together(), writing_to(target):
+        with ranks.sync_errors(), writing_to(target):
             own = [shard.file for shard in shards[ranks.rank :: ranks.world_size]]
             if ranks.is_main:
                 (folder / PROGRESS).write_text(progress.model_dump_json(indent=2) + "\n", encoding="utf-8")
                 own.append(PROGRESS)
             described = {name: _describe(folder / name) for name in own}
         files = {name: entry for share in ranks.gather(described) for name, entry in share.items()}
-        with ranks.together(), writing_to(target):
+        with ranks.sync_errors(), writing_to(target):
             if ranks.is_main:
                 (folder / MANIFEST).write_text(to_json({"format_version": FORMAT_VERSION, "files": files}))
     return target
@@ -93,13 +93,13 @@ def write_checkpoint(run_folder: Path, state: TrainingState, progress: Progress,
 
 def open_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint:
     """Check every byte, each rank a share of the files, and read all but the tensors."""
-    files = ranks.decide(lambda: _listed_files(folder))
+    files = ranks.run_on_rank0(lambda: _listed_files(folder))
     require_shared(folder / MANIFEST, ranks)
-    with ranks.together():
+    with ranks.sync_errors():
         for name in sorted(files)[ranks.rank :: ranks.world_size]:
             if damage := _damage(folder / name, files[name]):
                 raise DamagedCheckpointError(f"{folder} is damaged: {name} {damage}.")
-    return Checkpoint(folder, ranks.decide(lambda: _read_progress(folder)))
+    return Checkpoint(folder, ranks.run_on_rank0(lambda: _read_progress(folder)))
 
 
 def peek_progress(folder: Path) -> Progress | None:
@@ -130,7 +130,7 @@ def restore(checkpoint: Checkpoint, state: TrainingState, ranks: Ranks, *, with_
         return ParameterState(weight, {part.removeprefix(OPTIMIZER): tensor for part, tensor in tensors.items()})
 
     advice = "Resume with the model and the versions of the libraries that the run began with."
-    with ranks.together(), ExitStack() as stack:
+    with ranks.sync_errors(), ExitStack() as stack:
         for shard in read_json(checkpoint.folder / MANIFEST)["files"].keys() - {PROGRESS}:
             file = stack.enter_context(safe_open(checkpoint.folder / shard, framework="pt"))
             for key in file.keys():  # noqa: SIM118 (not iterable)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
-from lorapipe.batch import Position
-from lorapipe.ranks import Ranks
+from lorapipe.core.batch import Position
+from lorapipe.core.state import Exportable
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.saver.atomic import MANIFEST, StorageError, atomic_folder, read_json, to_json, writing_to
 from lorapipe.saver.shards import drained, require_unique, storable, write_model, write_tensors
-from lorapipe.saver.whole import MANIFEST, StorageError, read_json, to_json, whole_folder, writing_to
-from lorapipe.state import Exportable
 
 FINAL = "final"
 BEST = "best_loss"
@@ -46,14 +46,14 @@ class Exporter:
     def write(self, target: Path, record: ExportRecord, model_card: str) -> None:
         """Collective."""
         dtype = getattr(torch, self.dtype_name) if self.dtype_name else None
-        with whole_folder(target, self.ranks) as folder:
+        with atomic_folder(target, self.ranks) as folder:
             if self.model.is_adapter:
                 files = self._write_adapter(folder, dtype)
             else:
                 files = {shard.file for shard in write_model(folder, self.model.export_tensors(), self.ranks, dtype)}
-            with self.ranks.together(), writing_to(target):
+            with self.ranks.sync_errors(), writing_to(target):
                 if self.ranks.is_main:
-                    self._write_companions(folder)
+                    self._write_tokenizer_and_configs(folder)
                     (folder / "README.md").write_text(model_card, encoding="utf-8")
                     files |= {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
                     (folder / MANIFEST).write_text(to_json(record.model_dump() | {"files": sorted(files)}))
@@ -61,16 +61,16 @@ class Exporter:
     def _write_adapter(self, folder: Path, dtype: torch.dtype | None) -> set[str]:
         # PEFT reads only a single file.
         file = "adapter_model.safetensors"
-        with self.ranks.together(), drained(self.model.export_tensors()) as stream:
+        with self.ranks.sync_errors(), drained(self.model.export_tensors()) as stream:
             own = [(name, storable(name, tensor, dtype)) for name, tensor in stream]
         tensors = [item for share in self.ranks.gather_on_main(own) for item in share]
-        with self.ranks.together(), writing_to(folder):
+        with self.ranks.sync_errors(), writing_to(folder):
             if self.ranks.is_main:
                 require_unique(name for name, _ in tensors)
                 write_tensors(folder / file, dict(tensors))
         return {file}
 
-    def _write_companions(self, folder: Path) -> None:
+    def _write_tokenizer_and_configs(self, folder: Path) -> None:
         self.model.write_configs(folder)
         try:
             self.tokenizer.save_pretrained(folder)

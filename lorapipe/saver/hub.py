@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
 
-from lorapipe.config.saving_keys import Hub
+from lorapipe.config.schema.saving import Hub
 from lorapipe.errors import LorapipeError
 from lorapipe.saver.exports import ExportRecord
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import yaml
 
-from lorapipe.batch import Position
 from lorapipe.config import Config
-from lorapipe.config.model_keys import ContextKeys
-from lorapipe.config.saving_keys import SavingKeys
+from lorapipe.config.schema.model import ContextKeys
+from lorapipe.config.schema.saving import SavingKeys
+from lorapipe.core.batch import Position
+from lorapipe.saver.atomic import to_json
 from lorapipe.saver.run_folder import library_versions
-from lorapipe.saver.whole import to_json
 
-TRAIN_FIGURES = ("loss", "lr", "epoch", "total_tokens")
+TRAIN_METRICS = ("loss", "lr", "epoch", "total_tokens")
 
 # The card may be published, and these can hold an account's name or a token in a command's arguments.
 PRIVATE_KEYS = {*SavingKeys.model_fields, "wandb", "cache_dir"}

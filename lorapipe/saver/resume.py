@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorapipe.batch import Position
 from lorapipe.config import Config
+from lorapipe.core.batch import Position
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
-from lorapipe.ranks import Ranks
-from lorapipe.saver.changes import Change, Kind, compare, kind_of, recipe_digest, settings, weight_fingerprints
+from lorapipe.saver.atomic import read_json
 from lorapipe.saver.checkpoints import (
     PROGRESS,
     Checkpoint,
@@ -20,8 +20,8 @@ from lorapipe.saver.checkpoints import (
     peek_progress,
 )
 from lorapipe.saver.exports import FINAL, read_export
+from lorapipe.saver.resume_policy import Change, Kind, compare, kind_of, recipe_digest, settings, weight_fingerprints
 from lorapipe.saver.run_folder import RESOLVED_CONFIG, last_started, list_runs, lock_run_folder
-from lorapipe.saver.whole import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ def find_resume(config: Config, ranks: Ranks, *, data_fingerprint: str, plan_ver
     """What `resume_from_checkpoint` points to; None for a new run. Collective, and it changes nothing of the run."""
     if not config.resume_from_checkpoint:
         return None
-    weights = ranks.decide(lambda: weight_fingerprints(config))
+    weights = ranks.run_on_rank0(lambda: weight_fingerprints(config))
     recipe = recipe_digest(config, data_fingerprint, weights)
-    search = ranks.decide(lambda: _search(config, recipe))
+    search = ranks.run_on_rank0(lambda: _search(config, recipe))
     if search is None:
         return None
     checkpoint, damaged = _newest_whole(search, ranks)
@@ -77,7 +77,7 @@ def find_resume(config: Config, ranks: Ranks, *, data_fingerprint: str, plan_ver
         _check_changes(checkpoint, config, weights, data_fingerprint, plan_version)
         return Resume(checkpoint.progress.position, search.run_folder, checkpoint, search.branches, damaged)
 
-    return ranks.decide(conclude)
+    return ranks.run_on_rank0(conclude)
 
 
 def _search(config: Config, recipe: str) -> _Search | None:

@@ -13,9 +13,9 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 import lorapipe
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
-from lorapipe.ranks import Ranks
-from lorapipe.saver.whole import read_json, sync, to_json, whole_folder, write_whole_file
+from lorapipe.saver.atomic import atomic_folder, read_json, sync, to_json, write_atomically
 
 GIVEN_CONFIG = "config.toml"
 RESOLVED_CONFIG = "resolved_config.json"
@@ -77,12 +77,12 @@ def record_start(folder: Path, config_text: str, record: dict[str, Any]) -> None
     if earlier := [path for path in (folder / GIVEN_CONFIG, folder / RESOLVED_CONFIG) if path.exists()]:
         history = folder / "earlier_starts"
         number = 1 + max((int(path.name) for path in history.glob("*") if path.name.isdecimal()), default=0)
-        with whole_folder(history / str(number), Ranks()) as staging:
+        with atomic_folder(history / str(number), Ranks()) as staging:
             for path in earlier:
                 shutil.copyfile(path, staging / path.name)
-    write_whole_file(folder / GIVEN_CONFIG, config_text)
+    write_atomically(folder / GIVEN_CONFIG, config_text)
     stamp = {"started": datetime.now(UTC).isoformat(), "versions": library_versions()}
-    write_whole_file(folder / RESOLVED_CONFIG, to_json(stamp | record))
+    write_atomically(folder / RESOLVED_CONFIG, to_json(stamp | record))
 
 
 @cache
@@ -96,7 +96,7 @@ def library_versions() -> dict[str, str]:
 
 def link_folder(source: Path, target: Path) -> None:
     """Copy a folder whose files never change, as hard links where the file system allows."""
-    with whole_folder(target, Ranks()) as staging:
+    with atomic_folder(target, Ranks()) as staging:
         shutil.copytree(source, staging, copy_function=_link_or_copy, dirs_exist_ok=True)
 
 

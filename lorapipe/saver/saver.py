@@ -10,22 +10,22 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self, TypeVar
 
-from lorapipe.batch import Position, Step
 from lorapipe.config import Config, ConfigSource
+from lorapipe.core.batch import Position, Step
+from lorapipe.core.state import Exportable, TrainingState
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.distributed.shared_storage import require_shared
 from lorapipe.errors import LorapipeError
-from lorapipe.ranks import Ranks
-from lorapipe.saver import changes, hub, schedule, storage
+from lorapipe.saver import disk_space, hub, resume_policy, schedule
 from lorapipe.saver.after_export import AfterExport, check_command
+from lorapipe.saver.atomic import StorageError, discard, set_aside, writing_to
 from lorapipe.saver.checkpoints import Checkpoint, Progress, obsolete_checkpoints, restore, write_checkpoint
 from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_export
-from lorapipe.saver.model_card import TRAIN_FIGURES, model_card
-from lorapipe.saver.opening import fill_branch, set_aside_superseded, tidy_for_resume
+from lorapipe.saver.model_card import TRAIN_METRICS, model_card
 from lorapipe.saver.resume import Resume
 from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start, sync_logs
 from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests
-from lorapipe.saver.whole import StorageError, discard, set_aside, writing_to
-from lorapipe.sharing import require_shared
-from lorapipe.state import Exportable, TrainingState
+from lorapipe.saver.startup import fill_branch, set_aside_superseded, tidy_for_resume
 
 logger = logging.getLogger(__name__)
 
@@ -70,15 +70,15 @@ class Saver:
         self._resume = resume
         self._stop_requested = stop_requested
         self._heartbeat = heartbeat
-        weights = ranks.decide(lambda: changes.weight_fingerprints(config))
-        self._recipe = changes.recipe_digest(config, data_fingerprint, weights)
-        self._eval_digest = changes.eval_digest(config)
+        weights = ranks.run_on_rank0(lambda: resume_policy.weight_fingerprints(config))
+        self._recipe = resume_policy.recipe_digest(config, data_fingerprint, weights)
+        self._eval_digest = resume_policy.eval_digest(config)
         self._progress = Progress(
             position=resume.position if resume else Position(),
             plan_version=plan_version,
             data_fingerprint=data_fingerprint,
             weight_fingerprints=weights,
-            settings=changes.settings(config),
+            settings=resume_policy.settings(config),
             resolved=resolved,
             engine={},
             best_loss=None,
@@ -122,7 +122,7 @@ class Saver:
     def after_step(self, step: Step, scalars: dict[str, float]) -> bool:
         """Save what is due. True when the run must stop, its state saved."""
         self._progress.position = step.end
-        self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_FIGURES if name in scalars})
+        self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_METRICS if name in scalars})
         by_rank = self._ranks.gather(self._own_requests())
         requests = replace(by_rank[0], signalled=any(own.signalled for own in by_rank))
         self._quits_once_saved |= requests.signalled or SAVE_QUIT in requests.files
@@ -170,7 +170,7 @@ class Saver:
             self._restore(checkpoint)
             self._on_main(self._prune_checkpoints)
         self._progress.best_loss = self._on_main(self._best_loss_so_far)
-        self._sizes = storage.estimate_sizes(self._config, self._state, self._exporter.model, self._ranks)
+        self._sizes = disk_space.estimate_sizes(self._config, self._state, self._exporter.model, self._ranks)
         self._on_main(self._foresee_trouble)
         if checkpoint:
             due = checkpoint.progress.exports_due
@@ -202,12 +202,14 @@ class Saver:
         restore(checkpoint, self._state, self._ranks, with_optimizer=self._config.load_optimizer_states)
         saved = checkpoint.progress
         self._progress.metrics = dict(saved.metrics)
-        kinds = {changes.KINDS[change.key] for change in changes.compare(saved.settings, self._progress.settings)}
-        if not kinds & {changes.Kind.EVAL, changes.Kind.OBJECTIVE}:
+        kinds = {
+            resume_policy.KINDS[change.key] for change in resume_policy.compare(saved.settings, self._progress.settings)
+        }
+        if not kinds & {resume_policy.Kind.EVAL, resume_policy.Kind.OBJECTIVE}:
             self._progress.best_loss = saved.best_loss
         for key, now in self._progress.model_dump(mode="json")["resolved"].items():
             if saved.resolved.get(key, now) != now:
-                logger.info(f"Since the checkpoint, {changes.Change(key, saved.resolved[key], now)}")
+                logger.info(f"Since the checkpoint, {resume_policy.Change(key, saved.resolved[key], now)}")
 
     def _best_loss_so_far(self) -> float | None:
         # best_loss/ may be newer than the checkpoint, and steps that are done again must not put a worse one there.
@@ -217,8 +219,8 @@ class Saver:
 
     def _foresee_trouble(self) -> None:
         if not self._has_export(FINAL):
-            storage.require_room(self.folder / FINAL, self._sizes.export)
-            storage.warn_if_room_is_short(self.folder, self._sizes, self._config.keep_states)
+            disk_space.require_room(self.folder / FINAL, self._sizes.export)
+            disk_space.warn_if_room_is_short(self.folder, self._sizes, self._config.keep_states)
         if self._config.hub:
             hub.warn_if_logged_out(self._config.hub)
 
@@ -246,7 +248,7 @@ class Saver:
         )
         try:
             target = self.folder / f"global_step{self.position.step}"
-            self._on_main(lambda: storage.require_room(target, self._sizes.checkpoint))
+            self._on_main(lambda: disk_space.require_room(target, self._sizes.checkpoint))
             self._on_main(lambda: sync_logs(self.folder))
             write_checkpoint(self.folder, self._state, self._progress, self._ranks)
         except StorageError as error:
@@ -258,7 +260,7 @@ class Saver:
             return False
         logger.info(f"Saved checkpoint {target}")
         self._has_missed_checkpoint = False
-        self._sizes.checkpoint = self._on_main(lambda: storage.folder_size(target))
+        self._sizes.checkpoint = self._on_main(lambda: disk_space.folder_size(target))
         self._on_main(self._prune_checkpoints)
         self._wind_timer()
         return True
@@ -276,7 +278,7 @@ class Saver:
         # Only best_loss/ is written again and again, and must not change under a command that is reading it.
         self._wait_while(lambda: self._commands.advance() and self._commands.is_using(name))
         reserve = 0 if name == FINAL else self._sizes.export
-        self._on_main(lambda: storage.require_room(target, self._sizes.export, reserve))
+        self._on_main(lambda: disk_space.require_room(target, self._sizes.export, reserve))
         self._on_main(lambda: self._commands.expect(name))
         record = ExportRecord(
             position=self.position,
@@ -289,7 +291,7 @@ class Saver:
         self._exporter.write(target, record, card)
         logger.info(f"Exported {target}")
         self._missed_exports = [missed for missed in self._missed_exports if missed != name]
-        self._sizes.export = self._on_main(lambda: storage.folder_size(target))
+        self._sizes.export = self._on_main(lambda: disk_space.folder_size(target))
         self._commands.submit(name)
         if name.startswith("step"):
             self._step_exports.append(name)
@@ -346,4 +348,4 @@ class Saver:
             with writing_to(self._config.output_dir):
                 return work()
 
-        return self._ranks.decide(guarded)
+        return self._ranks.run_on_rank0(guarded)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from lorapipe.batch import Step
 from lorapipe.config import Config
+from lorapipe.core.batch import Step
 
 SAVE_QUIT = "save_quit"
 REQUEST_FILES = ("save", SAVE_QUIT)

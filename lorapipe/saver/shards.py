@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import LorapipeError
-from lorapipe.ranks import Ranks
-from lorapipe.saver.whole import sync, to_json, writing_to
+from lorapipe.saver.atomic import sync, to_json, writing_to
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def write_model(
         "metadata": {"total_size": sum(size for shard in shards for size in shard.tensor_bytes.values())},
         "weight_map": dict(sorted((name, shard.file) for shard in shards for name in shard.tensor_bytes)),
     }
-    with ranks.together(), writing_to(folder):
+    with ranks.sync_errors(), writing_to(folder):
         if ranks.is_main:
             (folder / "model.safetensors.index.json").write_text(to_json(index))
     return shards
@@ -58,7 +58,7 @@ def write_shards(
     A rank's tensors never leave it. One that is larger than `max_shard_bytes` gets a shard to itself.
     """
     own: list[Shard] = []
-    with ranks.together(), drained(tensors) as stream, writing_to(folder):
+    with ranks.sync_errors(), drained(tensors) as stream, writing_to(folder):
         for batch in _batches(stream, dtype, max_shard_bytes):
             shard = Shard(f"rank{ranks.rank}-{len(own)}", {name: tensor.nbytes for name, tensor in batch.items()})
             write_tensors(folder / shard.file, batch)
@@ -68,7 +68,7 @@ def write_shards(
     drafts = [shard for share in ranks.gather(own) for shard in share]
     require_unique(name for shard in drafts for name in shard.tensor_bytes)
     names = {shard.file: f"{stem}-{i:05d}-of-{len(drafts):05d}.safetensors" for i, shard in enumerate(drafts, 1)}
-    with ranks.together(), writing_to(folder):
+    with ranks.sync_errors(), writing_to(folder):
         for shard in own:
             (folder / shard.file).rename(folder / names[shard.file])
     return [Shard(names[shard.file], shard.tensor_bytes) for shard in drafts]

@@ -3,12 +3,12 @@
 import logging
 import time
 
-from lorapipe.batch import Step
 from lorapipe.config import Config
+from lorapipe.core.batch import Step
+from lorapipe.core.state import Metrics
 from lorapipe.dataloader import PipelineDataLoader
 from lorapipe.engine import Engine
 from lorapipe.reporting import Reporter
-from lorapipe.state import Metrics
 from lorapipe.trainer.scoring import ScoredPass, Scorer
 
 logger = logging.getLogger(__name__)

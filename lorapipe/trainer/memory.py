@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from lorapipe.config import Config
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine.usage import peak_memory_bytes
 from lorapipe.errors import LorapipeError
 from lorapipe.planner import Plan
 from lorapipe.planner.report import show_bytes
-from lorapipe.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +24,12 @@ class Forecast:
     stage: int
     peak: float
     first_step_peak: float
-    card: float
+    device: float
 
     @classmethod
     def for_ranks(cls, plan: Plan, stages_of_ranks: list[int]) -> list["Forecast"]:
-        loads, cards = plan.loads, plan.costs.cards
-        return [cls(s, loads[s].memory.total, loads[s].first_step_peak, cards[s].memory) for s in stages_of_ranks]
+        loads, devices = plan.loads, plan.costs.devices
+        return [cls(s, loads[s].memory.total, loads[s].first_step_peak, devices[s].memory) for s in stages_of_ranks]
 
 
 class MemoryWatch:
@@ -73,7 +73,7 @@ class MemoryWatch:
             config.pipeline_stages != 1 and not config.stage_layers
         )
         if is_planned:
-            changes.append("plan for less memory on this card with gpu_memory_gib")
+            changes.append("plan for less memory on this GPU with gpu_memory_gib")
         if config.stage_layers and len(config.stage_layers) > 1:
             changes.append(f"give stage {forecast.stage} fewer stage_layers")
         if config.activation_checkpointing not in ("cpu", "unsloth"):
@@ -86,7 +86,7 @@ class MemoryWatch:
             changes.append("set load_in_4bit = true")
         return (
             f"Stage {forecast.stage} (rank {self._ranks.rank}) ran out of memory. It was predicted to need "
-            f"{show_bytes(forecast.peak)} of {show_bytes(forecast.card)}.\n"
+            f"{show_bytes(forecast.peak)} of {show_bytes(forecast.device)}.\n"
             f"See that nothing else is using the memory. Or {'; or '.join(changes)}. `lorapipe plan` shows what each "
             f"change saves.\n{str(error).strip().partition(chr(10))[0]}"
         ).rstrip()

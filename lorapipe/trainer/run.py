@@ -2,18 +2,18 @@
 
 import logging
 
-from lorapipe.batch import Position
 from lorapipe.config import Config, ConfigSource
+from lorapipe.core.batch import Position
+from lorapipe.core.pretrained import find_commit
 from lorapipe.dataloader import PLAN_VERSION, load_tokenizer, prepare_data, print_samples, print_summary
-from lorapipe.engine import LearningRate, make_engine, start_device
-from lorapipe.launch.member import Member
+from lorapipe.distributed.context import RankContext
+from lorapipe.engine import LrSchedule, make_engine, start_device
 from lorapipe.models import ModelExport, check_model, open_model
-from lorapipe.pretrained import find_commit
 from lorapipe.reporting import Reporter
 from lorapipe.saver import Saver, find_resume, saved_commit
-from lorapipe.trainer.arranging import arrange, describe, make_loaders
+from lorapipe.trainer.build import arrange, describe, make_loaders
 from lorapipe.trainer.evaluator import Evaluator
-from lorapipe.trainer.reference import ReferenceCache
+from lorapipe.trainer.reference_cache import ReferenceCache
 from lorapipe.trainer.scoring import Scorer
 from lorapipe.trainer.stepper import Stepper
 
@@ -21,13 +21,13 @@ logger = logging.getLogger(__name__)
 
 
 def train(
-    config: Config, source: ConfigSource, member: Member, *, quantiles: bool = True, debug_rows: int | None = None
+    config: Config, source: ConfigSource, context: RankContext, *, quantiles: bool = True, debug_rows: int | None = None
 ) -> None:
-    ranks = member.ranks
+    ranks = context.ranks
     # A Hub branch may move at any time, and every file on every rank must come from one commit.
-    commit = ranks.decide(lambda: saved_commit(config) or find_commit(config.model, config.model_revision))
+    commit = ranks.run_on_rank0(lambda: saved_commit(config) or find_commit(config.model, config.model_revision))
     pinned = config.model_copy(update={"model_revision": commit})
-    with ranks.together():
+    with ranks.sync_errors():
         check_model(pinned)
         tokenizer = load_tokenizer(pinned)
     data = prepare_data(pinned, tokenizer, ranks)
@@ -38,7 +38,7 @@ def train(
     resume = find_resume(config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
     start = resume.position if resume else Position()
 
-    with ranks.together():
+    with ranks.sync_errors():
         special_tokens = {token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids}
         model = open_model(pinned, start_device(), tokenizer_size=len(tokenizer), special_tokens=special_tokens)
     layout, memory = arrange(pinned, model, data, ranks, len(tokenizer))
@@ -47,8 +47,8 @@ def train(
         print_summary(data, loader)
     resolved = describe(model, layout)
     with memory.explaining():
-        engine = make_engine(model, layout, config, ranks, member.progress)
-    member.name_stage(engine.stage)
+        engine = make_engine(model, layout, config, ranks, context.progress)
+    context.name_stage(engine.stage)
 
     reference = ReferenceCache(config, model, ranks)
     scorer = Scorer(config, model, engine, ranks, reference.look_up, data.longest_sequence, quantiles)
@@ -56,7 +56,7 @@ def train(
     with memory.explaining():
         reference.fill(scorer, engine, loader.steps(start), eval_loaders.values())
     total_steps = loader.total_steps(start)
-    stepper = Stepper(config, engine, scorer, ranks, LearningRate(config, total_steps, loader.steps_per_epoch))
+    stepper = Stepper(config, engine, scorer, ranks, LrSchedule(config, total_steps, loader.steps_per_epoch))
     saver = Saver(
         config,
         ranks,
@@ -68,8 +68,8 @@ def train(
         data_fingerprint=data.fingerprint,
         plan_version=PLAN_VERSION,
         resume=resume,
-        stop_requested=member.stop_requested,
-        heartbeat=member.progress,
+        stop_requested=context.stop_requested,
+        heartbeat=context.progress,
         resolved=resolved,
     )
 
@@ -77,7 +77,7 @@ def train(
         reporter = Reporter(config, saver.folder, is_main=ranks.is_main, start_step=start.step, total_steps=total_steps)
         evaluator = Evaluator(config, engine, scorer, eval_loaders, reporter)
         evaluator.warn_if_costly(loader, total_steps)
-        with reporter, member.watching(), memory.explaining():
+        with reporter, context.watching(), memory.explaining():
             if start.step == 0 and config.eval_before_first_step and eval_loaders:
                 saver.note_eval(0, evaluator.run(0))
             for step in loader.steps(start):

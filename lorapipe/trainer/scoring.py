@@ -1,4 +1,4 @@
-"""Joins the objective to the engine: each micro-batch's term of the loss, and the figures that it leaves behind."""
+"""Joins the objective to the engine: each micro-batch's term of the loss, and the metrics that it leaves behind."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lorapipe.batch import MicroBatch
-from lorapipe.collation import TokenBatch, collate
 from lorapipe.config import Config
+from lorapipe.core.batch import MicroBatch
+from lorapipe.core.state import Metrics
+from lorapipe.core.token_batch import TokenBatch, collate
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import Engine
 from lorapipe.models import CausalLMPipe
 from lorapipe.models.layers import Predictions
-from lorapipe.models.metrics import STATISTICS, summarize
 from lorapipe.models.objectives import Reference, make_objective
-from lorapipe.ranks import Ranks
-from lorapipe.state import Metrics
+from lorapipe.trainer.metrics import STATISTICS, summarize
 
 
 class Scorer:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from lorapipe.batch import Step
 from lorapipe.config import Config
-from lorapipe.engine import Engine, LearningRate, Update
+from lorapipe.core.batch import Step
+from lorapipe.core.state import Metrics
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.engine import Engine, LrSchedule, Update
 from lorapipe.engine.usage import peak_memory_bytes
 from lorapipe.errors import LorapipeError
-from lorapipe.models.adapter_norms import cap_adapter_norms
-from lorapipe.models.metrics import histogram
-from lorapipe.ranks import Ranks
-from lorapipe.state import Metrics
+from lorapipe.models.lora.norms import cap_adapter_norms
+from lorapipe.trainer.metrics import histogram
 from lorapipe.trainer.scoring import ScoredPass, Scorer
 
 logger = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ class _RankReport:
 
 
 class Stepper:
-    def __init__(self, config: Config, engine: Engine, scorer: Scorer, ranks: Ranks, rate: LearningRate) -> None:
+    def __init__(self, config: Config, engine: Engine, scorer: Scorer, ranks: Ranks, rate: LrSchedule) -> None:
         self._config, self._engine, self._scorer, self._ranks, self._rate = config, engine, scorer, ranks, rate
         self._skips_in_a_row = 0
 
     def train(self, step: Step, *, detailed: bool) -> Metrics:
-        """The figures that cost something are taken only when `detailed`."""
+        """The metrics that cost something are taken only when `detailed`."""
         config, engine = self._config, self._engine
         started = time.perf_counter()
         rate = self._rate.at(step.number)
@@ -48,7 +48,7 @@ class Stepper:
 
         adapter_norms = []
         if not config.full_fine_tune and (detailed or config.scale_weight_norms):
-            with engine.whole_adapters():
+            with engine.gathered_adapters():
                 adapter_norms = cap_adapter_norms(engine.module, config.scale_weight_norms)
         if update.grad_norm is None:
             metrics = Metrics()

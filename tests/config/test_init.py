@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 
 import pytest
 
-from lorapipe.commands import init
+from lorapipe.cli import init
 from lorapipe.config import load_config
 from lorapipe.errors import UserError
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from lorapipe.config.key_types import config_type
 from lorapipe.config.reference import documents
-from lorapipe.config.shapes import config_shape
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -16,7 +16,7 @@ def test_the_generated_documents_are_current(name):
 
 def test_every_key_is_on_the_page_with_its_meaning():
     page = documents()["config.md"]
-    for _, table in config_shape().tables():
+    for _, table in config_type().tables():
         for name, key in table.keys.items():
             assert key.schema.get("description"), name
             assert f"| `{name}` |" in page

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lorapipe.config.shapes import config_shape, dotted
+from lorapipe.config.key_types import config_type, dotted
 from lorapipe.errors import UserError
 
 
@@ -161,7 +161,7 @@ def test_a_bad_override_is_named_as_typed(mistakes, override, words):
     assert words in found
 
 
-KEYS = [dotted(table.replace(".N", ".0"), key) for table, shape in config_shape().tables() for key in shape.keys]
+KEYS = [dotted(table.replace(".N", ".0"), key) for table, key_type in config_type().tables() for key in key_type.keys]
 WORDS = ["0", "1", "2", "-1", "0.5", "1e99", "nan", "true", "false", "''", "'auto'", "'~x/y'", "07:30:00", "'('"]
 VALUES = [*WORDS, *(f"[{word}]" for word in WORDS), "[]", "[[]]", "{}", "[{}]", "{a = 1}", "{a = {b = 1}}"]
 

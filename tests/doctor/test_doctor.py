@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from lorapipe import cli
-from lorapipe.doctor import examination
+from lorapipe.doctor import checks
 from lorapipe.doctor.links import partners
 from tests.support.runs import Ranks
 
@@ -38,7 +38,7 @@ def test_a_sound_machine_passes(tmp_path):
 
 
 def use_dtype(dtype):
-    examination.best_dtype = lambda *_: dtype
+    checks.best_dtype = lambda *_: dtype
 
 
 def scale_gradients(factor):
@@ -94,7 +94,7 @@ def test_every_two_ranks_meet_once(count):
 
 
 @pytest.mark.gpu
-def test_the_cards_pass():
+def test_the_gpus_pass():
     environment = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
     result = subprocess.run(
         [sys.executable, "-m", "lorapipe", "doctor"], env=environment, capture_output=True, text=True, timeout=500

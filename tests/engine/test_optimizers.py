@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from lorapipe.engine.optimizers import make_optimizer, read_state, write_state
+from lorapipe.engine.optim.optimizers import make_optimizer, read_state, write_state
 from tests.support.in_process import DEVICES, make_config
 
 TYPES = ["adamw", "adamw_kahan", "adamw8bit", "paged_adamw", "paged_adamw8bit"]

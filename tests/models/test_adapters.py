@@ -7,9 +7,9 @@ import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 
 from lorapipe.errors import UserError
-from lorapipe.models.adapter_norms import cap_adapter_norms
-from lorapipe.models.frozen import PlainWeight
-from lorapipe.models.linear import LowRank, project
+from lorapipe.models.lora.linear import LowRank, project
+from lorapipe.models.lora.norms import cap_adapter_norms
+from lorapipe.models.quantization.frozen import PlainWeight
 from tests.support.families import save_family
 from tests.support.in_process import DEVICES, WholeModel
 from tests.support.oracle import PREFIX, assert_same, gradients_of, load_model, make_rows, save_adapter, token_losses

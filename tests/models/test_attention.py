@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from lorapipe.collation import collate
-from lorapipe.models import attention
-from lorapipe.models.attention import Scoring, SpanAttention, checked, choose_attention
+from lorapipe.core.token_batch import collate
+from lorapipe.models.ops import attention
+from lorapipe.models.ops.attention import Scoring, SpanAttention, checked, choose_attention
 from tests.support.families import save_family
 from tests.support.in_process import WholeModel, micro_batch_of
 from tests.support.oracle import assert_same, gradients_of, load_model, make_rows, save_adapter, token_losses
@@ -112,9 +112,9 @@ def test_changing_one_packed_row_leaves_the_others_losses_alone(llama, adapter):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("share_prefixes", [False, True])
-def test_flash_attention_on_a_card(share_prefixes, llama, adapter):
+def test_flash_attention_on_a_gpu(share_prefixes, llama, adapter):
     if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs an Ampere card or later")
+        pytest.skip("needs an Ampere GPU or later")
     keys = {"init_adapter": adapter, "share_prefixes": share_prefixes, "model_weight_dtype": "bfloat16"}
     whole, rows = WholeModel(llama, "cuda:0", **keys), make_rows()
     assert whole.model.attention.flash is varlen_attn

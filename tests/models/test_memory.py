@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lorapipe.engine import running
-from lorapipe.models import head
-from lorapipe.models.linear import FrozenLinear
-from lorapipe.models.offload import HostWeight
+from lorapipe.engine import layer_runner
+from lorapipe.models.lora.linear import FrozenLinear
+from lorapipe.models.ops import head
+from lorapipe.models.quantization.offload import HostWeight
 from tests.support.families import FAMILIES, save_family
 from tests.support.in_process import DEVICES, WholeModel
 from tests.support.oracle import assert_same, gradients_of, load_model, make_rows, save_adapter, token_losses
@@ -64,8 +64,8 @@ def test_each_offloaded_weight_is_copied_once_each_way(llama, monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_recomputation_keeps_only_each_layers_input_and_keeps_it_on_the_host(device, llama, monkeypatch):
-    kept, to_host = [], running._to_host
-    monkeypatch.setattr(running, "_to_host", lambda tensor: kept.append(to_host(tensor)) or kept[-1])
+    kept, to_host = [], layer_runner._to_host
+    monkeypatch.setattr(layer_runner, "_to_host", lambda tensor: kept.append(to_host(tensor)) or kept[-1])
     WholeModel(llama, device, activation_checkpointing="unsloth", share_prefixes=False).losses(ROWS)
     assert [(tensor.shape, tensor.is_cpu) for tensor, _ in kept if tensor.numel()] == [((1, 73, 64), True)] * 4
 

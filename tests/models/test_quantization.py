@@ -7,10 +7,10 @@ from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
 from transformers import BitsAndBytesConfig
 
 from lorapipe.errors import UserError
-from lorapipe.models import quantization
-from lorapipe.models.experts import ExpertProjection
-from lorapipe.models.frozen import FourBitWeight, HqqWeight
-from lorapipe.models.linear import FrozenLinear
+from lorapipe.models.lora.linear import FrozenLinear
+from lorapipe.models.ops.experts import ExpertProjection
+from lorapipe.models.quantization import quantizer
+from lorapipe.models.quantization.frozen import FourBitWeight, HqqWeight
 from tests.support.families import save_family
 from tests.support.in_process import DEVICES, WholeModel
 from tests.support.oracle import assert_same, gradients_of, load_model, make_rows, save_adapter, token_losses
@@ -101,7 +101,7 @@ def test_dora_on_quantized_weights(name, llama, tmp_path):
 def test_quantizing_piece_by_piece_gives_the_same_bits(storage, llama, monkeypatch):
     table = {"bnb": {"bnb_4bit_quant_storage": storage}}
     at_once = stored_weights(WholeModel(llama, quantization=table))
-    monkeypatch.setattr(quantization, "PIECE", 15 * 64)
+    monkeypatch.setattr(quantizer, "PIECE", 15 * 64)
     for pieces, whole in zip(stored_weights(WholeModel(llama, quantization=table)), at_once, strict=True):
         assert torch.equal(pieces.dequantize(), whole.dequantize())
 
@@ -178,6 +178,6 @@ def test_matrices_are_expanded_to_the_compute_dtype(table, llama):
 
 
 def test_the_outlier_threshold_reaches_every_matrix(llama):
-    """Only a card shows it in the loss: on a CPU, bitsandbytes trains through the expanded matrix."""
+    """Only a GPU shows it in the loss: on a CPU, bitsandbytes trains through the expanded matrix."""
     table = {"bnb": {"load_in_8bit": True, "llm_int8_threshold": 0.5}}
     assert {weight.threshold for weight in stored_weights(WholeModel(llama, quantization=table))} == {0.5}

@@ -4,7 +4,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from lorapipe.models import open_model, weights
+from lorapipe.models import open_model
+from lorapipe.models.io import weights
 from tests.support.in_process import WholeModel, make_config
 from tests.support.oracle import load_model, make_rows, token_losses
 from tests.support.tiny import save_tiny_model

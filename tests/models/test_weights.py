@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from lorapipe.errors import UserError
 from lorapipe.models import open_model
-from lorapipe.models.weights import PretrainedWeights
+from lorapipe.models.io.weights import PretrainedWeights
 from tests.support.families import FAMILIES, save_family
 from tests.support.in_process import WholeModel, make_config
 from tests.support.oracle import load_model, make_rows, token_losses

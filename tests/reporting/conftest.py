@@ -1,9 +1,9 @@
 import pytest
 
-from lorapipe.batch import Position, Step
 from lorapipe.config import Config
+from lorapipe.core.batch import Position, Step
+from lorapipe.core.state import Histogram, Metrics
 from lorapipe.reporting import Reporter
-from lorapipe.state import Histogram, Metrics
 
 
 class Run:

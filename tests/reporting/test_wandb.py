@@ -5,7 +5,7 @@ import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
-from lorapipe.state import Histogram, Metrics
+from lorapipe.core.state import Histogram, Metrics
 
 
 @pytest.fixture(autouse=True)

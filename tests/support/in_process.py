@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from lorapipe.batch import MicroBatch, Row, TokenSequence
-from lorapipe.collation import collate
 from lorapipe.config import Config
-from lorapipe.engine.running import LayerRunner
-from lorapipe.layout import Layout
+from lorapipe.core.batch import MicroBatch, Row, TokenSequence
+from lorapipe.core.layout import Layout
+from lorapipe.core.token_batch import collate
+from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]

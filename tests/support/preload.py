@@ -9,7 +9,7 @@ os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
 for module in (
     "lorapipe.cli",
     "lorapipe.trainer",
-    "lorapipe.launch.groups",
+    "lorapipe.distributed.groups",
     "torch._dynamo",
     "torch.utils.tensorboard",
     "transformers.models.auto.tokenization_auto",

@@ -13,7 +13,7 @@ from typing import IO, Any
 import xxhash
 import zstandard
 
-from lorapipe.byte_order import marked_encoding
+from lorapipe.core.byte_order import marked_encoding
 from lorapipe.errors import UserError
 
 FORMATS = {

@@ -1,0 +1,79 @@
+"""Train a model, starting one rank per GPU unless a launcher has done so."""
+
+import json
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorapipe.cli.options import add_config_arguments, check_launched_ranks, positive
+
+if TYPE_CHECKING:
+    from lorapipe.config import Config, ConfigSource
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--ranks",
+        type=positive,
+        metavar="N",
+        help="processes to start (default: one per GPU, or pipeline_stages on a CPU)",
+    )
+    parser.add_argument(
+        "--resume_from_checkpoint",
+        nargs="?",
+        const=True,
+        metavar="DIR",
+        help="go on from DIR, or from the newest whole checkpoint in output_dir",
+    )
+    parser.add_argument("--debug_dataset", type=positive, metavar="N", help="print N training rows and stop")
+    parser.add_argument("--no_quantiles", action="store_true", help="leave the quantiles out of the metrics")
+    parser.add_argument(
+        "--deepspeed_config", type=Path, metavar="FILE", help="a DeepSpeed JSON file; its values win over the TOML"
+    )
+    # Launchers and their users pass these two by habit. The environment holds the same facts.
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=SUPPRESS)
+    parser.add_argument("--deepspeed", action="store_true", help=SUPPRESS)
+
+
+def run(args: Namespace) -> int:
+    from lorapipe.distributed.devices import check_gpus_suffice, choose_rank_count, count_gpus
+    from lorapipe.distributed.launcher import start_ranks
+    from lorapipe.distributed.logging_setup import muted
+    from lorapipe.distributed.placement import find_placement
+
+    if placement := find_placement():
+        check_launched_ranks(args.ranks, placement.world_size)
+        config, source = _load(args, placement.world_size)
+        check_gpus_suffice(placement.local_size, count_gpus())
+        return _train(args, config, source)
+
+    with muted():  # Rank 0 reads the config again, and gives its notices then.
+        config, _ = _load(args, args.ranks)
+        ranks = choose_rank_count(config.pipeline_stages, args.ranks, count_gpus())
+        _load(args, ranks)
+    if ranks == 1:
+        return _train(args, *_load(args, ranks))
+    return start_ranks(args.argv, ranks)
+
+
+def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSource]":
+    from lorapipe.config import load_config
+
+    overrides = list(args.overrides)
+    if args.resume_from_checkpoint is not None:
+        # JSON's `true` and its strings are TOML too.
+        overrides.append(f"resume_from_checkpoint={json.dumps(args.resume_from_checkpoint, ensure_ascii=False)}")
+    return load_config(args.config, overrides=overrides, deepspeed_config=args.deepspeed_config, world_size=world_size)
+
+
+def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
+    from lorapipe.distributed.context import join_run
+
+    with join_run(config.timeout_seconds) as context:
+        from lorapipe.distributed.shared_storage import check_output_dir_is_shared
+        from lorapipe.trainer import train
+
+        check_output_dir_is_shared(config.output_dir, context.ranks)
+        train(config, source, context, quantiles=not args.no_quantiles, debug_rows=args.debug_dataset)
+    return 0

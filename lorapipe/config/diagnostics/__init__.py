@@ -1,0 +1,1 @@
+"""What is wrong with a config: bad values, unknown keys, conflicts, and keys that have no effect."""

@@ -1,0 +1,75 @@
+"""The whole config: one flat table, put together from the areas."""
+
+from itertools import count
+from typing import Any
+
+from pydantic import ValidationInfo, field_validator
+
+from lorapipe.config.schema.data import BatchKeys, DataKeys, DatasetEntry
+from lorapipe.config.schema.layout import LayoutKeys
+from lorapipe.config.schema.model import ContextKeys, ModelKeys, TrainableKeys
+from lorapipe.config.schema.recipe import LossKeys, RecipeKeys
+from lorapipe.config.schema.reporting import ReportingKeys
+from lorapipe.config.schema.saving import SavingKeys
+
+
+class Config(
+    ModelKeys,
+    TrainableKeys,
+    DataKeys,
+    BatchKeys,
+    LayoutKeys,
+    RecipeKeys,
+    LossKeys,
+    ContextKeys,
+    ReportingKeys,
+    SavingKeys,
+):
+    """A lorapipe run."""
+
+    @field_validator("datasets", "eval_datasets")
+    @classmethod
+    def _name_datasets(cls, entries: tuple[DatasetEntry, ...], info: ValidationInfo) -> tuple[DatasetEntry, ...]:
+        stem = str(info.field_name).removesuffix("s")
+        # As in qlora-pipe, only the unnamed entries are counted.
+        taken = {entry.name for entry in entries}
+        names = (name for number in count() if (name := f"{stem}{number}") not in taken)
+        return tuple(entry if entry.name else entry.model_copy(update={"name": next(names)}) for entry in entries)
+
+    @field_validator("keep_states", mode="before")
+    @classmethod
+    def _keep_all(cls, value: Any) -> Any:
+        """qlora-pipe's files say "keep them all" with 0 or -1."""
+        return None if isinstance(value, int) and value <= 0 else value
+
+    @property
+    def peak_lr(self) -> float:
+        if self.optimizer.lr is not None:
+            return self.optimizer.lr
+        return 2e-5 if self.full_fine_tune else 2e-4
+
+    @property
+    def lr_decays(self) -> bool:
+        return self.force_constant_lr is None and self.lr_scheduler not in ("constant", "none", "constant_with_warmup")
+
+    def micro_batches_per_step(self, replicas: int) -> int:
+        """Over all replicas. With `pipeline_stages = 'auto'` it need not be a multiple of them: the engine fills."""
+        if self.global_batch_size is not None:
+            return self.global_batch_size // self.micro_batch_size_per_gpu
+        if self.pipeline_stages == "auto":
+            # The update must not depend on how many replicas the planner chooses.
+            return self.gradient_accumulation_steps
+        return self.gradient_accumulation_steps * replicas
+
+    def lookup(self, key: str) -> Any:
+        """The value of a dotted key, such as `datasets.0.name`; None when its table is absent."""
+        value: Any = self
+        for name in key.split("."):
+            value = None if value is None else value[int(name)] if name.isdecimal() else getattr(value, name)
+        return value
+
+    def is_given(self, key: str) -> bool:
+        """Whether the user set a dotted key, even to its default."""
+        parent, _, name = key.rpartition(".")
+        table = self.lookup(parent) if parent else self
+        return table is not None and name in table.model_fields_set

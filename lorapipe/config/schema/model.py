@@ -1,0 +1,159 @@
+"""Keys that say which model is loaded, in what form, and which part of it trains."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from lorapipe.config.schema.table import DtypeName, Table
+
+
+class BitsAndBytes(Table):
+    load_in_4bit: bool | None = None
+    """On, unless `load_in_8bit` is."""
+    load_in_8bit: bool = False
+    """LLM.int8 instead of four bits."""
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"
+    """The four-bit number format."""
+    bnb_4bit_compute_dtype: DtypeName | None = None
+    """The dtype of the matmuls. Default: `model_weight_dtype`."""
+    bnb_4bit_use_double_quant: bool = False
+    """Quantize the block scales too, which saves about 0.4 bits a weight."""
+    bnb_4bit_quant_storage: Literal["uint8", "int8", "float16", "bfloat16", "float32"] = "uint8"
+    """The dtype of the tensor that holds the packed bits."""
+    llm_int8_threshold: float = Field(default=6.0, ge=0)
+    """Activations above this are outliers, and are multiplied unquantized."""
+    llm_int8_skip_modules: tuple[str, ...] = ()
+    """Modules to leave unquantized, at four bits too. The head and the routers always are."""
+    llm_int8_enable_fp32_cpu_offload: bool = False
+    """Must be false: use `offload_mlp_to_cpu`."""
+    llm_int8_has_fp16_weight: bool = False
+    """Must be false: it keeps the unquantized weight, and so saves nothing."""
+
+    @property
+    def bits(self) -> int | None:
+        """4, 8, or None when the table switches both off."""
+        return 8 if self.load_in_8bit else None if self.load_in_4bit is False else 4
+
+
+class HqqSettings(Table):
+    nbits: Literal[1, 2, 3, 4, 8] = 4
+    """Bits a weight."""
+    group_size: int = Field(default=64, gt=0, multiple_of=8)
+    """Weights that share a scale and a zero point."""
+    axis: Literal[0, 1] = 0
+    """The axis along which groups run."""
+    view_as_float: bool = False
+    """Hold the packed bits in a tensor of the compute dtype."""
+    quant_zero: bool | None = None
+    """Retired by HQQ; gets a notice."""
+    quant_scale: bool | None = None
+    """Retired by HQQ; gets a notice."""
+
+
+class Hqq(HqqSettings):
+    compute_dtype: DtypeName | None = None
+    """The dtype of the matmuls. Default: `model_weight_dtype`."""
+    skip_modules: tuple[str, ...] = ()
+    """Modules to leave unquantized. The head and the routers always are."""
+    dynamic_config: dict[str, HqqSettings] = Field(default_factory=dict)
+    """Overrides for the modules whose name contains the key."""
+
+
+class Quantization(Table):
+    bnb: BitsAndBytes | None = None
+    """Quantize with bitsandbytes."""
+    hqq: Hqq | None = None
+    """Quantize with HQQ."""
+
+
+class RopeScaling(Table):
+    type: Literal["linear", "dynamic", "yarn", "dynamic-yarn"]
+    """The dynamic kinds scale each row by its own length."""
+    factor: float = Field(default=1.0, ge=1)
+    """The new context length over the original one."""
+    original_max_position_embeddings: PositiveInt | None = None
+    """The length that the model was trained at. Default: the model's own."""
+
+
+class ModelKeys(Table):
+    """Model"""
+
+    model: str = Field(min_length=1)
+    """A folder of safetensors weights, or a Hub id."""
+    model_revision: str | None = None
+    """The Hub branch, tag or commit."""
+    tokenizer: str | None = None
+    """A folder or Hub id. Default: the model's."""
+    trust_remote_code: bool = False
+    """Let the tokenizer run code from its repository. The layers are always Transformers' own."""
+    model_weight_dtype: DtypeName | None = None
+    """Default: bfloat16 on a GPU, float32 on a CPU. float16 trains with loss scaling."""
+    attn_implementation: Literal["auto", "flash_attention_2", "sdpa", "eager"] = "auto"
+    """`auto` is variable-length flash attention where the GPU and dtype allow it, and SDPA elsewhere."""
+    load_in_4bit: bool = False
+    """The same as an empty `[quantization.bnb]` table."""
+    quantization: Quantization = Quantization()
+    """How frozen weights are stored."""
+
+    @property
+    def bnb(self) -> BitsAndBytes | None:
+        """The bitsandbytes settings in force, however they were asked for."""
+        table = self.quantization.bnb or (BitsAndBytes() if self.load_in_4bit else None)
+        return table if table and table.bits else None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.bnb is not None or self.quantization.hqq is not None
+
+
+class TrainableKeys(Table):
+    """What trains"""
+
+    lora_rank: PositiveInt = 16
+    """The rank of each adapter."""
+    lora_alpha: PositiveFloat | None = None
+    """Adapters are scaled by this over the rank. Default: the rank."""
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout on each adapter's input."""
+    lora_weight_dtype: DtypeName = "float32"
+    """The dtype of the adapters and their optimizer state."""
+    target_modules: str | tuple[str, ...] = "all-linear"
+    """Module names, or one regular expression. With `full_fine_tune`, substrings of the parameters to train."""
+    layers_to_transform: str | tuple[NonNegativeInt, ...] | None = None
+    """The decoder layers to train, as in `'0:3,16:31'`, ends included. Default: all."""
+    init_adapter: str | None = None
+    """A PEFT folder to start from. Its rank, alpha and targets apply."""
+    use_dora: bool = False
+    """Train each weight's magnitude apart from its direction."""
+    use_rslora: bool = False
+    """Scale by alpha over the square root of the rank."""
+    modules_to_save: tuple[str, ...] = ()
+    """Modules to train whole beside the adapters, such as `embed_tokens` and `lm_head`."""
+    scale_weight_norms: PositiveFloat | None = None
+    """After each step, cap the norm of each adapter's scaled B·A at this."""
+    full_fine_tune: bool = False
+    """Train the model's own weights instead of adapters."""
+    from_scratch: bool = False
+    """Start from random weights, made from the model's `config.json`. Needs `full_fine_tune`."""
+    add_tokens: tuple[str, ...] = ()
+    """Special tokens to add to the tokenizer. The embeddings grow where they have no spare rows."""
+
+    @property
+    def layer_indices(self) -> tuple[int, ...] | None:
+        if not isinstance(self.layers_to_transform, str):
+            return self.layers_to_transform
+        ranges = [[int(end) for end in part.split(":")] for part in self.layers_to_transform.split(",")]
+        return tuple(sorted({index for ends in ranges for index in range(ends[0], ends[-1] + 1)}))
+
+
+class ContextKeys(Table):
+    """Long context"""
+
+    rope_scaling: RopeScaling | None = None
+    """Stretch the rotary positions. Default: what the model has."""
+    rope_theta: PositiveFloat | None = None
+    """The rotary base. Default: the model's own."""
+    max_position_embeddings: PositiveInt | None = None
+    """The new context length. Default: factor x original, or the original for the dynamic kinds."""
+    sliding_window: PositiveInt | tuple[PositiveInt, ...] | None = None
+    """An attention window for every layer, or a list of windows that the steps cycle through."""

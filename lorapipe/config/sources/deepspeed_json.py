@@ -1,0 +1,228 @@
+"""`--deepspeed_config`: a DeepSpeed JSON file, translated into our keys.
+
+The engine builds its own DeepSpeed config, so every setting here is translated, named as unused, or refused.
+"""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from lorapipe.config.findings import Findings, listed, show
+from lorapipe.config.sources.overrides import put
+from lorapipe.config.sources.toml_file import read_text
+from lorapipe.errors import UserError, did_you_mean
+
+_EQUALS = {
+    "train_micro_batch_size_per_gpu": "micro_batch_size_per_gpu",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "train_batch_size": "global_batch_size",
+    "gradient_clipping": "gradient_clipping",
+    "steps_per_print": "steps_per_print",
+    "zero_optimization.stage": "zero_stage",
+    "optimizer.params.lr": "optimizer.lr",
+    "optimizer.params.eps": "optimizer.eps",
+    "optimizer.params.weight_decay": "optimizer.weight_decay",
+}
+_DTYPES = {"bf16.enabled": "bfloat16", "bfloat16.enabled": "bfloat16", "fp16.enabled": "float16"}
+_SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_AS_WE_DO = {
+    "fp16.loss_scale": 0,
+    "gradient_predivide_factor": 1,
+    "optimizer.params.adam_w_mode": True,
+    "optimizer.params.bias_correction": True,
+    "scheduler.params.warmup_type": "linear",
+    "scheduler.params.warmup_min_lr": 0,
+    "scheduler.params.warmup_min_ratio": 0,
+    "scheduler.params.last_batch_iteration": -1,
+}
+"""Settings that are accepted at this one value."""
+_TUNING = re.compile(
+    r"""(?x) wall_clock_breakdown | memory_breakdown | dump_state | zero_allow_untested_optimizer
+    | zero_force_ds_cpu_optimizer | (flops_profiler | comms_logger | tensorboard | csv_monitor | timers | aio) \..*
+    | fp16\.(initial_scale_power | loss_scale_window | (consecutive_)?hysteresis | min_loss_scale)
+    | optimizer\.params\.(torch_adam | fused | foreach)
+    | zero_optimization\.( \w*bucket_size | overlap_comm | contiguous_gradients | allgather_partitions | reduce_scatter
+        | round_robin_gradients | sub_group_size | ignore_unused_parameters | stage3_\w+ )"""
+)
+_INSTEAD = {
+    "offload": "To save memory, use more pipeline_stages, offload_mlp_to_cpu or an 8-bit optimizer.",
+    "activation_checkpointing": "Use activation_checkpointing in the TOML file.",
+    "wandb": "Use [wandb] in the TOML file.",
+}
+
+
+def apply_deepspeed_file(
+    values: dict[str, Any], path: Path, findings: Findings, *, world_size: int | None, keep: Collection[str]
+) -> None:
+    """Write the file's values over `values`, except for the keys in `keep`."""
+    try:
+        settings = dict(_flatten(_read(path)))
+    except UserError as error:
+        findings.mistakes.append(("--deepspeed_config", str(error)))
+        return
+    refusals: list[str] = []
+    ours = {key: settings.pop(name) for name, key in _EQUALS.items() if name in settings}
+    ours |= _dtype(settings, refusals) | _optimizer(settings, refusals)
+    ours |= _scheduler(settings, refusals, lr=ours.get("optimizer.lr", _get(values, "optimizer.lr")))
+    if "global_batch_size" in ours:
+        _split_batch(ours, values, world_size, refusals)
+    unused = _sort_out_the_rest(settings, refusals)
+
+    findings.mistakes.extend((str(path), refusal) for refusal in refusals)
+    if unused:
+        findings.notice(f"{path}: not used, and of no effect on the result: {listed(unused)}.")
+    for key, value in ours.items():
+        before = _get(values, key)
+        if before is not None and str(before) != str(value) and before != value:
+            winner = f"--set gives {show(before)}, which wins" if key in keep else f"that wins over {show(before)}"
+            findings.notice(f"{path} gives {key} = {show(value)}; {winner}.")
+        if key not in keep:
+            # When the TOML file's table is no table, that is named as a mistake of its own.
+            with contextlib.suppress(ValueError):
+                put(values, key.split("."), value)
+                findings.origins[key] = str(path)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+            raise UserError(f"{path} sets {listed(repeated)} twice. Remove one.")
+        return dict(pairs)
+
+    try:
+        # DeepSpeed's own parser, which allows comments and trailing commas.
+        document = hjson.loads(read_text(path), object_pairs_hook=without_repeats)
+    except hjson.HjsonDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}.") from error
+    except (ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise UserError(f"{path} is cut off, or has a value that is too large or nested too deeply.") from error
+    if not isinstance(document, dict) or not document:
+        raise UserError(f"{path} must hold one JSON object, with at least one setting.")
+    return document
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted settings, without the blocks that are switched off."""
+    if table.get("enabled") is False or table.get("device") == "none":
+        return
+    for name, value in table.items():
+        if isinstance(value, dict) and prefix.count(".") < 2:
+            yield from _flatten(value, f"{prefix}{name}.")
+        # An "auto" warm-up length is the TOML file's, whereas none at all is DeepSpeed's default.
+        elif value is not None and (value != "auto" or name == "warmup_num_steps"):
+            yield prefix + name, value
+
+
+def _dtype(settings: dict[str, Any], refusals: list[str]) -> dict[str, Any]:
+    dtypes = {dtype for name, dtype in _DTYPES.items() if settings.get(name) is True and settings.pop(name)}
+    if len(dtypes) > 1:
+        refusals.append("bf16 and fp16 are both enabled. Keep one.")
+    return {"model_weight_dtype": dtypes.pop()} if len(dtypes) == 1 else {}
+
+
+def _optimizer(settings: dict[str, Any], refusals: list[str]) -> dict[str, Any]:
+    """All our optimizers are AdamW, as DeepSpeed's Adam is by default, so the TOML file still picks the variant."""
+    kind = settings.pop("optimizer.type", "AdamW")
+    if str(kind).lower() not in ("adam", "adamw", "fusedadam"):
+        refusals.append(f"optimizer.type = {show(kind)} is not supported. Use AdamW.")
+        _drop(settings, "optimizer.")
+    if settings.get("optimizer.params.adam_w_mode") is False:
+        del settings["optimizer.params.adam_w_mode"]
+        if str(kind).lower() != "adamw":
+            refusals.append("optimizer.params.adam_w_mode = false is not supported: weight decay is decoupled.")
+    match settings.pop("optimizer.params.betas", None):
+        case [beta1, beta2]:
+            return {"optimizer.beta1": beta1, "optimizer.beta2": beta2}
+        case betas if betas is not None:
+            refusals.append(f"optimizer.params.betas = {show(betas)} must be a list of two numbers.")
+    return {}
+
+
+def _scheduler(settings: dict[str, Any], refusals: list[str], lr: Any) -> dict[str, Any]:
+    if (kind := settings.pop("scheduler.type", None)) is None:
+        return {}
+    if str(kind) not in _SCHEDULERS:
+        refusals.append(f"scheduler.type = {show(kind)} is not supported. Use {listed(list(_SCHEDULERS), 'or')}.")
+        _drop(settings, "scheduler.")
+        return {}
+    ours: dict[str, Any] = {"lr_scheduler": _SCHEDULERS[kind]}
+    if (peak := settings.pop("scheduler.params.warmup_max_lr", None)) is not None:
+        ours["optimizer.lr"] = peak
+    if (warmup := settings.pop("scheduler.params.warmup_num_steps", 1000)) != "auto":
+        ours["warmup_steps"] = warmup
+        if "scheduler.params.warmup_type" not in settings:
+            refusals.append(
+                "scheduler.params.warmup_type is 'log' when it is not given, and only a linear warm-up is supported. "
+                'Add "warmup_type": "linear".'
+            )
+    if kind != "WarmupLR" and (total := settings.pop("scheduler.params.total_num_steps", None)) is not None:
+        if _count(total) and _count(warmup):
+            ours["lr_decay_steps"] = max(1, _count(total) - _count(warmup))
+        else:
+            refusals.append(
+                'scheduler.params.total_num_steps and warmup_num_steps must be two numbers, or both "auto".'
+            )
+    if kind == "WarmupCosineLR" and (ratio := settings.pop("scheduler.params.cos_min_ratio", None)) is not None:
+        try:
+            ours["optimizer.lr_min"] = float(ratio) * float(ours.get("optimizer.lr", lr))
+        except (TypeError, ValueError):
+            refusals.append("scheduler.params.cos_min_ratio must be a number, and needs the optimizer's lr to be set.")
+    return ours
+
+
+def _split_batch(ours: dict[str, Any], values: dict[str, Any], world_size: int | None, refusals: list[str]) -> None:
+    """As in DeepSpeed, `train_batch_size` settles whichever of its factors the file leaves out."""
+    total, steps = _count(ours["global_batch_size"]), _count(ours.get("gradient_accumulation_steps"))
+    stages = _count(values.get("pipeline_stages", 1))
+    replicas = max(1, world_size // stages) if world_size and stages else 1
+    if steps and total and "micro_batch_size_per_gpu" not in ours:
+        ours["micro_batch_size_per_gpu"] = max(1, total // (steps * replicas))
+    rows = _count(ours.get("micro_batch_size_per_gpu", values.get("micro_batch_size_per_gpu", 1)))
+    if not (total and rows):
+        return
+    has_budget = "batch_size_tokens" in values
+    if has_budget or "gradient_accumulation_steps" in values:
+        steps = ours.setdefault("gradient_accumulation_steps", max(1, total // (rows * replicas)))
+    if has_budget:
+        # Rows are not counted, so the size stands only for the number of micro-batches.
+        del ours["global_batch_size"]
+        if world_size and total != rows * _count(steps) * replicas:
+            refusals.append(f"train_batch_size = {total} is not {rows} rows x {steps} steps x {replicas} replicas.")
+
+
+def _sort_out_the_rest(settings: dict[str, Any], refusals: list[str]) -> list[str]:
+    """Refuse what would change the result or the memory, and return the names of the mere tuning."""
+    unused = []
+    for name, value in settings.items():
+        if name in _AS_WE_DO:
+            if value != _AS_WE_DO[name]:
+                refusals.append(f"{name} = {show(value)} is not supported. Only {show(_AS_WE_DO[name])} is.")
+        elif value is False or _TUNING.fullmatch(name):
+            unused.append(name)
+        elif not name.endswith((".pin_memory", "warmup_num_steps")):
+            instead = next((f" {advice}" for word, advice in _INSTEAD.items() if word in name), "")
+            known = (other.rpartition(".")[2] for other in _EQUALS)
+            hint = instead or did_you_mean(name.rpartition(".")[2], known) or " Remove it."
+            refusals.append(f"{name} = {show(value)} is not supported.{hint}")
+    return unused
+
+
+def _drop(settings: dict[str, Any], prefix: str) -> None:
+    for name in [name for name in settings if name.startswith(prefix)]:
+        del settings[name]
+
+
+def _get(values: Any, key: str) -> Any:
+    for name in key.split("."):
+        values = values.get(name) if isinstance(values, dict) else None
+    return values
+
+
+def _count(value: Any) -> int:
+    """0 for what is no count. Validation names those later."""
+    return int(float(value)) if re.fullmatch(r"\d{1,15}(\.0)?", str(value)) else 0

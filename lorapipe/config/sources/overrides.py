@@ -1,0 +1,88 @@
+"""`--set key=value`."""
+
+import tomllib
+from typing import Any
+
+from lorapipe.config.findings import Findings
+from lorapipe.config.key_types import KeyType, config_type
+
+_TYPES = {bool: ("boolean",), int: ("integer", "number"), float: ("integer", "number")}
+
+
+def apply_override(values: dict[str, Any], override: str, findings: Findings) -> str | None:
+    """Returns the key that was set."""
+    origin = f"--set {override}"
+    key, _, word = (part.strip() for part in override.partition("="))
+    try:
+        if not word:
+            raise ValueError("write key=value, as in --set optimizer.lr=1e-4.")
+        names = _names(key)
+        put(values, names, _read(word, _type_of(names)))
+    except ValueError as error:
+        findings.mistakes.append((origin, str(error)))
+        return None
+    key = ".".join(names)
+    for inner in [name for name in findings.origins if name.startswith(f"{key}.")]:
+        del findings.origins[inner]
+    findings.origins[key] = origin
+    findings.origins.setdefault(names[0], origin)
+    return key
+
+
+def put(values: dict[str, Any], names: list[str], value: Any) -> None:
+    """Set a key, making the tables on the way to it. The index just past a list's end adds an entry."""
+    holder: Any = values
+    for depth, name in enumerate(names):
+        parent, is_last = ".".join(names[:depth]), depth == len(names) - 1
+        key_type = _type_of(names[: depth + 1])
+        empty: Any = [] if key_type and key_type.takes("array") else {}
+        slot: str | int = name
+        if isinstance(holder, list):
+            if not name.isdecimal() or int(name) > len(holder):
+                raise ValueError(f"{parent} is a list of {len(holder)}. Name an entry by its number, as in {parent}.0.")
+            slot = int(name)
+            if slot == len(holder):
+                holder.append(empty)
+        elif isinstance(holder, dict):
+            holder.setdefault(name, empty)
+        else:
+            raise ValueError(f"{parent} is not a table, so it has no {name}.")
+        if is_last:
+            holder[slot] = value
+        holder = holder[slot]
+
+
+def _names(key: str) -> list[str]:
+    """TOML splits the key, so that a quoted part may hold a dot."""
+    try:
+        table = tomllib.loads(f"{key} = 0")
+    except tomllib.TOMLDecodeError:
+        raise ValueError("a key is names and numbers joined by dots, as in datasets.0.max_rows.") from None
+    names = []
+    while isinstance(table, dict) and table:
+        name, table = next(iter(table.items()))
+        names.append(name)
+    if not names:
+        raise ValueError("the key is missing.")
+    return names
+
+
+def _type_of(names: list[str]) -> KeyType | None:
+    key_type: KeyType | None = config_type()
+    for name in names:
+        key_type = key_type and key_type.child(name)
+    return key_type
+
+
+def _read(word: str, key_type: KeyType | None) -> Any:
+    try:
+        (value,) = tomllib.loads(f"value = {word}").values()
+    except (ValueError, RecursionError):
+        if word.startswith("[") and word.endswith("]") and key_type and key_type.takes("array"):
+            # The shell has eaten the quotes of ['q_proj', 'v_proj'].
+            return [_read(item.strip(), key_type.item) for item in word[1:-1].split(",")]
+        return word
+    if isinstance(value, str | list | dict) or key_type is None or key_type.takes(*_TYPES.get(type(value), ())):
+        return value
+    # run_name=1.10 is text, although TOML reads it as a number.
+    return word if key_type.takes("string") and not isinstance(value, bool) else value

@@ -1,6 +1,0 @@
-"""The run's one voice. Modules speak through `logging.getLogger(__name__)`; displays draw on `console`."""
-
-from rich.console import Console
-
-# Paths and rows of data pass through here, and must never be read as markup.
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -1,0 +1,91 @@
+"""The contract between the data, the layers and the engine: rows, micro-batches and steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORED = -100
+"""The label of a token that is not trained."""
+
+MIN_SHARED_PREFIX = 16
+"""Sequences of one micro-batch that begin with this many equal tokens, or more, compute them once."""
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    input_ids: NDArray[np.integer]
+    labels: NDArray[np.integer]
+    """Unshifted: `labels[t]` is predicted from the tokens before `t`, so `labels[0]` never counts."""
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def trained_tokens(self) -> int:
+        return int(np.count_nonzero(self.labels[1:] != IGNORED))
+
+
+@dataclass(frozen=True)
+class Row:
+    dataset: str
+    index: int
+    """With `dataset`, identifies the row in every epoch of a run. Repeats of a row share it."""
+    sequences: tuple[TokenSequence, ...]
+    """One sequence, or the chosen and the rejected one of a preference pair."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: tuple[Row, ...] = ()
+    """Empty in the fillers of a short step, which keep all ranks making the same calls."""
+    place: tuple[int, int] = (0, 0)
+    """The epoch, and the index in that epoch's plan. It seeds dropout."""
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for row in self.rows for sequence in row.sequences]
+
+    @property
+    def tokens(self) -> int:
+        """The rows' own tokens, never padding."""
+        return sum(map(len, self.sequences))
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come. The batch plan is a pure function, so this is all that resuming needs."""
+
+    step: int = 0
+    """Steps done."""
+    epoch: int = 0
+    """Epochs done."""
+    offset: int = 0
+    """Micro-batches done in the current epoch, over all replicas."""
+
+
+@dataclass(frozen=True)
+class Step:
+    micro_batches: tuple[MicroBatch, ...]
+    """Those of all replicas, in plan order and without fillers. The engine assigns them to the replicas."""
+    end: Position
+    """The run's position once this step is done."""
+    epochs_done: float
+    """The same in epochs, with the fraction."""
+    is_last: bool
+
+    @property
+    def number(self) -> int:
+        return self.end.step
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.end.offset == 0
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for micro_batch in self.micro_batches for row in micro_batch.rows]
+
+    @property
+    def tokens(self) -> int:
+        return sum(micro_batch.tokens for micro_batch in self.micro_batches)

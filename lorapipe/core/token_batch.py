@@ -1,0 +1,160 @@
+"""A micro-batch as tensors: packed end to end, or padded to a rectangle.
+
+Every stage collates the micro-batch for itself. So only hidden states travel, and what the layers branch on is known
+on the host, with no read from the device.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, TokenSequence
+
+_FILLER = TokenSequence(input_ids=np.zeros(1, np.int64), labels=np.full(1, IGNORED))
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Who attends to whom. Each span is a run of consecutive tokens, and sees its shared prefix and itself."""
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_bounds: Tensor
+    key_bounds: Tensor
+    """The running sums of the lengths, from zero, as flash attention takes them."""
+    key_index: Tensor | None
+    """The tokens that make up all spans' keys. None when no prefix is shared, and the keys are the queries."""
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    source: MicroBatch
+    input_ids: Tensor
+    """[1, tokens] when packed and [sequences, longest] when padded. On the host, where a frozen embedding is."""
+    position_ids: Tensor
+    spans: Spans
+    span_lengths: list[int]
+    """The real length of each span's sequence."""
+    multiplicity: Tensor
+    """In how many sequences each token stands: none for padding, several for a shared prefix."""
+    predictors: Tensor
+    """For each trained token, sequence by sequence, the flat index of the token before it."""
+    targets: Tensor
+    distinct_predictors: Tensor
+    """The same tokens, each once; or the first token if there are none, so that no layer runs on nothing."""
+    trained_counts: list[int]
+    """Trained tokens in each of `source.sequences`."""
+    window: int | None = None
+    """An attention window that overrides the model's."""
+    wants_statistics: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.position_ids.device
+
+
+class _Placement(NamedTuple):
+    """Where a sequence lies among the micro-batch's tokens."""
+
+    path: NDArray[np.int64]
+    """The flat index of each of its tokens, its padding included."""
+    shared: int
+    """How many of them an earlier sequence has laid down already."""
+
+
+def collate(
+    micro_batch: MicroBatch,
+    device: torch.device,
+    *,
+    packed: bool = True,
+    share_prefixes: bool = False,
+    window: int | None = None,
+    wants_statistics: bool = False,
+) -> TokenBatch:
+    sequences = micro_batch.sequences or [_FILLER]
+    placements = _pack(sequences, share_prefixes) if packed else _pad(sequences)
+    size = sum(len(path) - shared for path, shared in placements)
+
+    input_ids, positions, multiplicity = np.zeros((3, size), np.int64)
+    predictors, targets = [], []
+    for sequence, (path, _) in zip(sequences, placements, strict=True):
+        own = path[: len(sequence)]
+        input_ids[own] = sequence.input_ids
+        positions[own] = np.arange(len(own))
+        multiplicity[own] += sequence is not _FILLER
+        before_trained = np.flatnonzero(sequence.labels[1:] != IGNORED)
+        predictors.append(own[before_trained])
+        targets.append(sequence.labels[before_trained + 1])
+
+    # A sequence that is wholly another's prefix has no span of its own.
+    with_span = [index for index, (path, shared) in enumerate(placements) if shared < len(path)]
+    with_span.sort(key=lambda index: placements[index].path[-1])
+    distinct_predictors = np.unique(np.concatenate(predictors))
+    shape = (1 if packed else len(sequences), -1)
+    return TokenBatch(
+        source=micro_batch,
+        input_ids=torch.from_numpy(input_ids).view(shape),
+        position_ids=_send(positions, device).view(shape),
+        spans=_spans([placements[index] for index in with_span], device),
+        span_lengths=[len(sequences[index]) for index in with_span],
+        multiplicity=_send(multiplicity, device),
+        predictors=_send(np.concatenate(predictors), device),
+        targets=_send(np.concatenate(targets), device),
+        distinct_predictors=_send(distinct_predictors if len(distinct_predictors) else np.zeros(1, np.int64), device),
+        trained_counts=[len(trained) for trained in targets] if micro_batch.rows else [],
+        window=window,
+        wants_statistics=wants_statistics,
+    )
+
+
+def _pad(sequences: Sequence[TokenSequence]) -> list[_Placement]:
+    """Padding goes on the right, where causal attention and recurrent layers never look."""
+    width = max(map(len, sequences))
+    return [_Placement(np.arange(row * width, (row + 1) * width), 0) for row in range(len(sequences))]
+
+
+def _pack(sequences: Sequence[TokenSequence], share_prefixes: bool) -> list[_Placement]:
+    """In sorted order, a sequence shares no more with any earlier one than with the one just before it."""
+    order = list(range(len(sequences)))
+    if share_prefixes:
+        order.sort(key=lambda index: sequences[index].input_ids.astype(np.int64).tobytes())
+    placements: dict[int, _Placement] = {}
+    size = 0
+    previous_ids = previous_path = np.zeros(0, np.int64)
+    for index in order:
+        ids = sequences[index].input_ids.astype(np.int64)
+        shared = _shared_length(ids, previous_ids) if share_prefixes else 0
+        path = np.concatenate([previous_path[:shared], np.arange(size, size + len(ids) - shared)])
+        placements[index] = _Placement(path, shared)
+        size += len(ids) - shared
+        previous_ids, previous_path = ids, path
+    return [placements[index] for index in range(len(sequences))]
+
+
+def _shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    shorter = min(len(first), len(second))
+    differences = np.flatnonzero(first[:shorter] != second[:shorter])
+    common = int(differences[0]) if len(differences) else shorter
+    return common if common >= MIN_SHARED_PREFIX else 0
+
+
+def _spans(placements: list[_Placement], device: torch.device) -> Spans:
+    query_lengths = [len(path) - shared for path, shared in placements]
+    key_lengths = [len(path) for path, _ in placements]
+    shares = query_lengths != key_lengths
+    return Spans(
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        query_bounds=_send(np.cumsum([0, *query_lengths]), device, torch.int32),
+        key_bounds=_send(np.cumsum([0, *key_lengths]), device, torch.int32),
+        key_index=_send(np.concatenate([path for path, _ in placements]), device) if shares else None,
+    )
+
+
+def _send(array: NDArray[np.integer], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.tensor(array, dtype=dtype).to(device, non_blocking=True)

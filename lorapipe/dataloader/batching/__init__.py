@@ -1,0 +1,1 @@
+"""From tokenized rows to steps: mixing datasets, sampling and packing micro-batches."""

@@ -1,0 +1,255 @@
+"""From records to token ids and labels, a batch at a time. This is the part that worker processes run."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from lorapipe.core.batch import IGNORED
+from lorapipe.dataloader.chat.grammar import Grammar
+from lorapipe.dataloader.chat.replies import Rendered, Reply, render_conversation
+from lorapipe.dataloader.examples import (
+    BadRowError,
+    Completion,
+    Conversation,
+    Document,
+    Example,
+    Tokens,
+    common_length,
+    printable,
+)
+from lorapipe.dataloader.readers.record import Record, is_unicode
+from lorapipe.dataloader.source import Source
+from lorapipe.dataloader.tokenizing.report import Report
+from lorapipe.dataloader.tokenizing.row_formats import RowFormatReader
+from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder
+from lorapipe.dataloader.tokenizing.tokenizer import ModelLimits
+from lorapipe.errors import UserError
+
+Ids = NDArray[np.int32]
+
+# Tokenizers may treat the start of a text specially, so a later piece of a file is given a word to follow.
+_LEAD_IN = "a"
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """The settings of a dataset that decide which tokens its rows have."""
+
+    limits: ModelLimits
+    sequence_len: int | None
+    overlong: str | None
+    skip_bad_rows: bool
+    max_rows: int | None
+    template_date: date | None = None
+
+    @property
+    def length(self) -> int:
+        return self.sequence_len or self.limits.default_sequence_len
+
+
+@dataclass
+class Encoded:
+    report: Report
+    blocks: list[Block]
+    documents: list[Ids]
+    """Running text, still to be cut into rows."""
+
+
+@dataclass
+class _Sequence:
+    input_ids: Ids
+    labels: Ids
+    replies: list[tuple[int, int, str]] = field(default_factory=list)
+    """The first token, the token after the last, and the stop token."""
+
+
+class Encoder:
+    def __init__(self, source: Source, rules: RowRules, tokenizer: Any) -> None:
+        self.source, self.rules, self.tokenizer = source, rules, tokenizer
+        self.formats = RowFormatReader(source)
+        self._day = rules.template_date or date.today()
+
+    @cached_property
+    def text_prefix(self) -> list[int]:
+        """What the tokenizer puts before any text, as it will when the model is used: BOS, or nothing."""
+        own, full = (self.tokenizer("a", add_special_tokens=added)["input_ids"] for added in (False, True))
+        return full[: full.index(own[0])] if own and own[0] in full else []
+
+    def encode(self, first_index: int, records: Sequence[Record]) -> Encoded:
+        report = Report(read=sum(not isinstance(value, Document) or value.begins for _, value, _ in records))
+        rows = []
+        for index, (place, value, _) in enumerate(records, start=first_index):
+            with self._reading(place, report):
+                if isinstance(value, BadRowError):
+                    raise value
+                row_format, example = self.formats.read(value)
+                rows.append((index, place, row_format, example, [self._render(part) for part in example]))
+
+        texts = [part.text for *_, parts in rows for part in parts if part]
+        tokenized = iter(self._tokenize(texts))
+        builders: dict[int, BlockBuilder] = {}
+        documents = []
+        for index, place, row_format, example, parts in rows:
+            pieces: list[Any] = [part and next(tokenized) for part in parts]
+            with self._reading(place, report):
+                if isinstance(example[0], Document):
+                    documents += self._document(example[0], pieces[0][0], report)
+                    report.notes.update(note for part in parts if part for note in part.notes)
+                else:
+                    sequences = [self._label(*each) for each in zip(example, parts, pieces, strict=True)]
+                    if self._fit(sequences, row_format == "pretokenized", report):
+                        report.notes.update(note for part in parts if part for note in part.notes)
+                        builder = builders.get(len(example)) or builders.setdefault(len(example), BlockBuilder(place))
+                        builder.add(index, [(each.input_ids, each.labels) for each in sequences], _identity(example))
+                report.shapes[row_format] += 1
+        if any(isinstance(example[0], Conversation) for *_, example, _ in rows) and self._grammar.writes_date:
+            report.template_date = self._day.isoformat()
+        report.unused_columns = sorted(self.formats.unused_columns)
+        return Encoded(report, [builder.build() for builder in builders.values()], documents)
+
+    @contextmanager
+    def _reading(self, place: str, report: Report) -> Iterator[None]:
+        try:
+            yield
+        except (BadRowError, UserError) as error:
+            message = printable(f"{place}: {error}") + ("" if str(error).endswith((".", "?")) else ".")
+            if isinstance(error, UserError):
+                raise UserError(message) from None
+            if not self.rules.skip_bad_rows:
+                raise UserError(f"{message}\nTo leave out such rows instead, set on_bad_row = 'skip'.") from None
+            report.dropped["bad rows, skipped"] += 1
+            report.skipped.append(message)
+
+    @cached_property
+    def _grammar(self) -> Grammar:
+        if not (self.source.chat_template or self.tokenizer.chat_template):
+            raise UserError(
+                "the row is a conversation, and the tokenizer has no chat template, as is usual for a base model. "
+                "Set chat_template to 'chatml', 'llama3', 'tulu', 'alpaca' or a .jinja file."
+            )
+        ends = [end for end in self.rules.limits.end_token_ids if 0 <= end < len(self.tokenizer)]
+        end_tokens = frozenset(self.tokenizer.convert_ids_to_tokens(ends))
+        return Grammar(self.tokenizer, self.source.chat_template, end_tokens, self._day)
+
+    def _render(self, part: Document | Completion | Conversation | Tokens) -> Rendered | None:
+        match part:
+            case Conversation():
+                rendered = render_conversation(self._grammar, part)
+            case Completion(prompt, completion):
+                stop = self.tokenizer.eos_token or ""
+                text = prompt + completion.removesuffix(stop) + stop
+                rendered = Rendered(text, [Reply(len(prompt), len(text), stop)])
+            case Document(text, begins, ends):
+                stop = self.tokenizer.eos_token
+                text = text.rstrip() if ends and stop and text.rstrip().endswith(stop) else text
+                rendered = Rendered(text if begins else _LEAD_IN + text, [])
+            case _:
+                return None
+        if not is_unicode(rendered.text):
+            raise BadRowError("the text holds half of a surrogate pair, which is no character")
+        if "\0" in rendered.text or "\x1b" in rendered.text:
+            rendered.notes.append("rows with NUL characters or terminal escape codes")
+        return rendered
+
+    def _tokenize(self, texts: list[str]) -> list[Any]:
+        """Each text's ids, and its encoding where the tokenizer has offsets."""
+        if not texts:
+            return []
+        batch = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )
+        return list(zip(batch["input_ids"], batch.encodings or [None] * len(texts), strict=True))
+
+    def _document(self, document: Document, ids: list[int], report: Report) -> list[Ids]:
+        if document.begins and document.ends and not document.text.strip():
+            report.dropped["empty documents"] += 1
+            return []
+        if not document.begins:
+            ids = ids[len(self._tokenize([_LEAD_IN])[0][0]) :]
+        elif ids[: len(self.text_prefix)] == self.text_prefix:
+            ids = ids[len(self.text_prefix) :]
+        if document.ends and (stop := self.tokenizer.eos_token_id) is not None and ids[-1:] != [stop]:
+            ids = [*ids, stop]
+        return [self._known(np.array(ids, np.int64), "the token id")]
+
+    def _label(self, part: Any, rendered: Rendered | None, tokenized: Any) -> _Sequence:
+        if rendered is None:
+            given_ids = self._known(part.input_ids, "the token id")
+            self._known(part.labels[part.labels != IGNORED], "the label")
+            return _Sequence(given_ids, part.labels.astype(np.int32))
+        ids, encoding = tokenized
+        prefix = self.text_prefix if isinstance(part, Completion) else []
+        prefix = [] if ids[: len(prefix)] == prefix else prefix
+        input_ids = self._known(np.array(prefix + ids, np.int64), "the token id")
+        labels = input_ids.copy() if self.source.train_on == "all" else np.full_like(input_ids, IGNORED)
+        offsets = encoding.offsets if encoding else None
+        replies = []
+        for reply in rendered.replies:
+            if offsets is None:
+                first, end = (self._tokens_before(rendered.text[:at], ids) for at in (reply.start, reply.end))
+            else:
+                first = bisect_right(offsets, reply.start, key=itemgetter(1))
+                end = bisect_left(offsets, reply.end, key=itemgetter(0))
+            first, end = first + len(prefix), end + len(prefix)
+            labels[first:end] = input_ids[first:end]
+            replies.append((first, end, reply.stop))
+        return _Sequence(input_ids, labels, replies)
+
+    def _tokens_before(self, start: str, ids: list[int]) -> int:
+        return common_length(self._tokenize([start])[0][0], ids)
+
+    def _known(self, ids: NDArray[np.int64], what: str) -> Ids:
+        vocabulary = self.rules.limits.vocabulary
+        if len(ids) and ids.view(np.uint64).max() >= vocabulary:
+            raise BadRowError(outside_vocabulary(what, ids[(ids < 0) | (ids >= vocabulary)][0], vocabulary))
+        return ids.astype(np.int32)
+
+    def _fit(self, sequences: list[_Sequence], pretokenized: bool, report: Report) -> bool:
+        """Cut the row to length, and say whether it is kept."""
+        longest = max(len(sequence.input_ids) for sequence in sequences)
+        limit = (self.rules.sequence_len or longest) if pretokenized else self.rules.length
+        if longest > limit:
+            if (self.rules.overlong or ("drop" if pretokenized else "truncate")) == "drop":
+                report.dropped[f"longer than sequence_len = {limit}"] += 1
+                return False
+            for sequence in sequences:
+                sequence.input_ids, sequence.labels = sequence.input_ids[:limit], sequence.labels[:limit]
+        if not all(sequence.labels[1:].max(initial=IGNORED) >= 0 for sequence in sequences):
+            if longest > limit or not pretokenized:
+                where = f" within sequence_len = {limit}" if longest > limit else ""
+                report.dropped[f"no trained token{where}"] += 1
+                return False
+            report.notes["rows with no trained token"] += 1
+        report.truncated += longest > limit
+        if len(sequences) == 2 and np.array_equal(sequences[0].input_ids, sequences[1].input_ids):
+            report.notes["pairs whose chosen and rejected tokens are the same"] += 1
+        for first, end, stop in (reply for sequence in sequences for reply in sequence.replies):
+            if stop and end <= limit:
+                report.stop_tokens[stop] += 1
+            elif first < limit:
+                report.replies_without_stop += 1
+        return True
+
+
+def outside_vocabulary(what: str, token: Any, vocabulary: int) -> str:
+    return f"{what} {token} is outside the model's vocabulary of {vocabulary}; is the tokenizer the model's own?"
+
+
+def _identity(example: Example) -> int | None:
+    """A hash of what the row says, so that the eval split is the same for every tokenizer."""
+    if isinstance(example[0], Tokens):
+        return None
+    said = [
+        "".join(message["content"] for message in part.messages) if isinstance(part, Conversation) else repr(part)
+        for part in example
+    ]
+    return xxhash.xxh3_64_intdigest("".join(said).encode(errors="replace"))

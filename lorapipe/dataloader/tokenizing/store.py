@@ -1,0 +1,140 @@
+"""Tokenized rows on disk: ids and labels end to end, and one entry of facts for each row. Read memory-mapped."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, TokenSequence
+from lorapipe.dataloader.readers.megatron import IndexedDataset
+from lorapipe.dataloader.tokenizing.prefixes import find_prefix_groups
+from lorapipe.dataloader.tokenizing.report import Report
+
+FACTS = np.dtype(
+    [
+        ("index", "<i8"),  # The row's number in its source, from 0.
+        ("lengths", "<i4", 2),  # The second is 0 unless the row is a preference pair.
+        ("trained", "<i4"),
+        ("pair_prefix", "<i4"),  # The beginning that a pair's two sequences compute once.
+        ("digest", "<u8"),  # Of the ids and labels.
+        ("identity", "<u8"),  # Of the text, where the row has one.
+        ("file", "<i4"),
+        ("start", "<i8"),
+        ("group", "<u8"),  # Rows of one group begin with the same `group_prefix` tokens. 0 is no group.
+        ("group_prefix", "<i4"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows that follow each other, all with the same number of sequences."""
+
+    place: str
+    facts: NDArray[np.void]
+    input_ids: NDArray[np.int32]
+    labels: NDArray[np.int32]
+
+
+class BlockBuilder:
+    def __init__(self, place: str) -> None:
+        self._place = place
+        self._facts: list[tuple[Any, ...]] = []
+        self._sequences: list[tuple[NDArray[np.int32], NDArray[np.int32]]] = []
+        self._tokens = 0
+
+    def add(self, index: int, sequences: Sequence[tuple[Any, Any]], identity: int | None = None) -> None:
+        lengths = [len(input_ids) for input_ids, _ in sequences]
+        trained = sum(np.count_nonzero(labels[1:] != IGNORED) for _, labels in sequences)
+        digest = xxhash.xxh3_64_intdigest(b"".join([part.tobytes() for pair in sequences for part in pair]))
+        shared = _shared_prefix(sequences[0][0], sequences[1][0]) if len(sequences) == 2 else 0
+        self._facts.append(
+            (index, (*lengths, 0)[:2], trained, shared, digest, identity or digest, 0, self._tokens, 0, 0)
+        )
+        self._sequences += sequences
+        self._tokens += sum(lengths)
+
+    def build(self) -> Block:
+        input_ids, labels = (np.concatenate(parts) for parts in zip(*self._sequences, strict=True))
+        return Block(self._place, np.array(self._facts, FACTS), input_ids, labels)
+
+
+def _shared_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second)) - 1
+    shared = int(np.argmax(np.append(first[:length] != second[:length], True)))
+    return shared if shared >= MIN_SHARED_PREFIX else 0
+
+
+class StoreWriter:
+    def __init__(self, folder: Path, vocabulary: int) -> None:
+        self._folder = folder
+        self._seen = np.zeros(vocabulary, bool)
+        self._tokens = 0
+        self._has_own_tokens = False
+        self.rows = 0
+        for name in ("facts", "input_ids", "labels"):
+            (folder / f"{name}.bin").touch()
+
+    def append(self, block: Block) -> None:
+        block.facts["start"] += self._tokens
+        self._tokens += len(block.input_ids)
+        self._has_own_tokens = True
+        self._write("input_ids", block.input_ids)
+        self._write("labels", block.labels)
+        self.refer(block)
+
+    def refer(self, block: Block) -> None:
+        """Record rows whose tokens stay in the user's own file."""
+        self._write("facts", block.facts)
+        self._seen[block.input_ids] = True
+        self.rows += len(block.facts)
+
+    def finish(self, report: Report, added_token_ids: Sequence[int]) -> None:
+        if self._has_own_tokens:
+            facts = np.fromfile(self._folder / "facts.bin", FACTS)
+            facts["group"], facts["group_prefix"] = find_prefix_groups(self._folder / "input_ids.bin", facts)
+            facts.tofile(self._folder / "facts.bin")
+        added = [token for token in sorted(added_token_ids) if token < len(self._seen) and self._seen[token]]
+        (self._folder / "report.json").write_text(json.dumps({"report": vars(report), "added_token_ids": added}))
+
+    def _write(self, name: str, array: NDArray[Any]) -> None:
+        with (self._folder / f"{name}.bin").open("ab") as file:
+            file.write(array.tobytes())
+
+
+class Store:
+    def __init__(self, folder: Path, megatron_files: Sequence[Path] = ()) -> None:
+        self._folder, self._megatron_files = folder, megatron_files
+        self.facts = self._map("facts", FACTS)
+        stored = json.loads((folder / "report.json").read_text())
+        self.report = Report.from_json(stored["report"])
+        self.added_token_ids: list[int] = stored["added_token_ids"]
+        # Mapped now: a run goes on even if its cache is deleted under it.
+        self._tokens = None if megatron_files else (self._map("input_ids", "<i4"), self._map("labels", "<i4"))
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    @property
+    def holds_pairs(self) -> bool:
+        return bool(self.facts["lengths"][0, 1])
+
+    def sequences(self, row: int) -> tuple[TokenSequence, ...]:
+        facts = self.facts[row]
+        input_ids, labels = self._tokens or (self._megatron[facts["file"]],) * 2
+        start, (first, second) = int(facts["start"]), facts["lengths"].tolist()
+        parts = [slice(start, start + first), slice(start + first, start + first + second)][: 2 if second else 1]
+        return tuple(TokenSequence(input_ids[part].astype(np.int64), labels[part].astype(np.int64)) for part in parts)
+
+    @cached_property
+    def _megatron(self) -> list[NDArray[np.integer]]:
+        return [IndexedDataset.open(path).tokens for path in self._megatron_files]
+
+    def _map(self, name: str, dtype: Any) -> NDArray[Any]:
+        return np.asarray(np.memmap(self._folder / f"{name}.bin", dtype, "r"))

@@ -1,0 +1,1 @@
+"""Reading a model's weights, and loading them into its modules."""

@@ -1,0 +1,136 @@
+"""A frozen matrix and its LoRA as one operation, whatever form the matrix is stored in."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
+
+ADAPTER = "default"
+
+
+class LowRank(NamedTuple):
+    down: Tensor
+    """PEFT's A, [rank, inputs]."""
+    up: Tensor
+    """PEFT's B, [outputs, rank]."""
+    scale: float
+    dropout: float = 0.0
+
+
+def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None) -> Tensor:
+    """`inputs @ (weight + scale * up @ down).T`, with dropout on the adapter's inputs."""
+    flat = inputs.flatten(0, -2)
+    if adapter is None:
+        out = _Frozen.apply(flat, weight)
+    else:
+        down, up = adapter.down.to(flat.dtype), adapter.up.to(flat.dtype)
+        out, bottleneck = _FrozenWithLora.apply(flat, weight, down, up, adapter.scale, adapter.dropout)
+    # The output is filled only now that all is saved for the backward pass. A recomputation stops at the last save,
+    # and so skips the layer's last and largest matmul.
+    with torch.no_grad():
+        result = out.detach()
+        weight.multiply(flat.detach(), out=result)
+        if adapter is not None:
+            result.addmm_(bottleneck, up.mT)
+    return out.unflatten(0, inputs.shape[:-1])
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: FrozenWeight) -> Tensor:
+        ctx.weight = weight
+        return inputs.new_empty(len(inputs), weight.shape[0])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return ctx.weight.multiply_back(gradients[0]), None
+
+
+class _FrozenWithLora(torch.autograd.Function):
+    """Saves the input itself, so projections that share one keep one copy; and the mask, not the masked input."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: FrozenWeight, down: Tensor, up: Tensor, scale: float, dropout: float
+    ) -> tuple[Tensor, Tensor]:
+        kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
+        ctx.weight, ctx.scale = weight, scale / (1 - dropout)
+        bottleneck = ((inputs if kept is None else inputs * kept) @ down.mT).mul_(ctx.scale)
+        ctx.save_for_backward(inputs, kept, bottleneck, down, up)
+        ctx.mark_non_differentiable(bottleneck)
+        ctx.set_materialize_grads(False)
+        return inputs.new_empty(len(inputs), weight.shape[0]), bottleneck
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = gradients[0]
+        inputs, kept, bottleneck, down, up = ctx.saved_tensors
+        bottleneck_gradient = (gradient @ up).mul_(ctx.scale)
+        up_gradient = gradient.mT @ bottleneck
+        down_gradient = bottleneck_gradient.mT @ (inputs if kept is None else inputs * kept)
+        input_gradient = None
+        if ctx.needs_input_grad[0]:
+            input_gradient = ctx.weight.multiply_back(gradient)
+            if kept is None:
+                input_gradient.addmm_(bottleneck_gradient, down)
+            else:
+                input_gradient.addcmul_(bottleneck_gradient @ down, kept)
+        return input_gradient, None, down_gradient, up_gradient, None, None
+
+
+class FrozenLinear(nn.Module):
+    """Stands in for an `nn.Linear` whose matrix is quantized or kept on the host."""
+
+    def __init__(self, stored: FrozenWeight, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.stored = stored
+        self.bias = bias
+
+    @property
+    def weight(self) -> Tensor:
+        return self.stored.dequantize()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _with_bias(project(inputs, self.stored), self.bias)
+
+
+class FusedLoraLinear(lora.Linear):
+    """PEFT's layer, with its parameters and their names, on the fused operation."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        base = self.base_layer
+        weight = base.stored if isinstance(base, FrozenLinear) else PlainWeight(base.weight)
+        adapter = low_rank_of(self)
+        if self.use_dora[ADAPTER]:
+            return _with_bias(self._dora(inputs, weight, adapter), base.bias)
+        return _with_bias(project(inputs, weight, adapter), base.bias)
+
+    def _dora(self, inputs: Tensor, weight: FrozenWeight, adapter: LowRank) -> Tensor:
+        gain = (self.lora_magnitude_vector[ADAPTER].weight / row_norms(weight, adapter)).to(inputs.dtype)
+        if not adapter.dropout:
+            return gain * project(inputs, weight, adapter)
+        # As in PEFT, dropout acts on all that the adapter adds, the rescaling of the frozen matmul included.
+        dropped = F.dropout(inputs, adapter.dropout)
+        return project(inputs - dropped, weight) + gain * project(dropped, weight, adapter._replace(dropout=0.0))
+
+
+def low_rank_of(layer: lora.LoraLayer) -> LowRank:
+    dropout = getattr(layer.lora_dropout[ADAPTER], "p", 0.0) if layer.training else 0.0
+    return LowRank(layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, layer.scaling[ADAPTER], dropout)
+
+
+@torch.no_grad()
+def row_norms(weight: FrozenWeight, adapter: LowRank) -> Tensor:
+    """The norm of each row of the adapted matrix, from rank-sized matmuls."""
+    matrix, down, up = weight.dequantize(), adapter.down.float(), adapter.up.float() * adapter.scale
+    cross = (matrix @ down.mT.to(matrix.dtype)).float()
+    adapted = ((2 * cross + up @ (down @ down.mT)) * up).sum(dim=1)
+    return (torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square() + adapted).sqrt()
+
+
+def _with_bias(outputs: Tensor, bias: Tensor | None) -> Tensor:
+    return outputs if bias is None else outputs + bias

@@ -1,0 +1,89 @@
+"""Marking on the skeleton what trains: adapters, whole modules beside them, or the model's own weights."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor, nn
+
+from lorapipe.config import Config
+from lorapipe.errors import UserError
+from lorapipe.models.lora.linear import ADAPTER, FusedLoraLinear
+from lorapipe.models.lora.peft_config import PEFT_PREFIX, lora_config_for
+from lorapipe.models.skeleton import Skeleton
+
+
+@dataclass(frozen=True)
+class Trainable:
+    parameters: dict[str, nn.Parameter]
+    """On the meta device, by the name that exports and checkpoints use. A tied weight has one name."""
+    origins: dict[Tensor, str]
+    """The base model's tensor that each parameter starts from, frozen or not. Adapters have none."""
+    lora_config: LoraConfig | None
+
+
+def mark_trainable(config: Config, skeleton: Skeleton) -> Trainable:
+    outside = [index for index in config.layer_indices or () if index >= skeleton.layer_count]
+    if outside:
+        raise UserError(
+            f"layers_to_transform names layer {outside[0]}, but the model's layers are 0 to {skeleton.layer_count - 1}."
+        )
+    origins: dict[Tensor, str] = {parameter: name for name, parameter in skeleton.model.named_parameters()}
+    if config.full_fine_tune:
+        return Trainable(_pick_own_weights(config, skeleton), origins, None)
+    lora_config = lora_config_for(config, skeleton)
+    # The chosen and the rejected reply must pass through one and the same model.
+    parameters = add_adapters(skeleton, lora_config, dropout=0.0 if config.rl else config.lora_dropout)
+    origins |= _unwrap_whole_modules(skeleton, origins)
+    return Trainable(parameters, origins, lora_config)
+
+
+def _pick_own_weights(config: Config, skeleton: Skeleton) -> dict[str, nn.Parameter]:
+    targets = config.target_modules
+    substrings = [""] if targets in ("all-linear", ()) else [targets] if isinstance(targets, str) else list(targets)
+    skeleton.model.requires_grad_(False)
+    for name, parameter in skeleton.model.named_parameters(remove_duplicate=False):
+        is_named = any(substring in name for substring in substrings)
+        if is_named and skeleton.is_text(name) and skeleton.is_in(name, config.layer_indices):
+            parameter.requires_grad_(True)
+    parameters = {name: parameter for name, parameter in skeleton.model.named_parameters() if parameter.requires_grad}
+    if not parameters:
+        raise UserError(f"target_modules: no parameter of the model has any of {substrings} in its name.")
+    return parameters
+
+
+def add_adapters(skeleton: Skeleton, lora_config: LoraConfig, dropout: float = 0.0) -> dict[str, nn.Parameter]:
+    """Have PEFT adapt the skeleton in place, and return what trains under the names that PEFT saves it by."""
+    injected = copy.deepcopy(lora_config)  # PEFT rewrites the config that it is given.
+    injected._register_custom_module({nn.Linear: FusedLoraLinear})
+    try:
+        with warnings.catch_warnings():
+            # About merging into tied weights, which `lorapipe merge` unties.
+            warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")
+            adapted = get_peft_model(skeleton.model, injected, low_cpu_mem_usage=True, autocast_adapter_dtype=False)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"PEFT cannot put this adapter on the model: {error}") from error
+    for module in adapted.modules():
+        if isinstance(module, LoraLayer):
+            module.lora_dropout[ADAPTER] = nn.Dropout(dropout) if dropout else nn.Identity()
+    everything = dict(adapted.named_parameters(remove_duplicate=False))
+    saved = get_peft_model_state_dict(adapted, everything, save_embedding_layers=False)
+    return {name.removeprefix(PEFT_PREFIX): parameter for name, parameter in saved.items() if parameter.requires_grad}
+
+
+def _unwrap_whole_modules(skeleton: Skeleton, origins: dict[Tensor, str]) -> dict[Tensor, str]:
+    """Keep only the copy that trains: PEFT's wrapper would have the frozen original loaded too."""
+    copies: dict[Tensor, str] = {}
+    for name, module in list(skeleton.model.named_modules()):
+        if not isinstance(module, ModulesToSaveWrapper):
+            continue
+        if not skeleton.is_text(name):
+            raise UserError(f"modules_to_save also picks {name}, outside the text model. Name the modules more fully.")
+        trained = module.modules_to_save[ADAPTER]
+        for leaf, parameter in trained.named_parameters():
+            copies[parameter] = origins[module.original_module.get_parameter(leaf)]
+        skeleton.model.set_submodule(name, trained)
+    return copies

@@ -1,0 +1,95 @@
+"""Stand-ins for Transformers' norms and gated MLPs that compute the same, and keep less for the backward pass."""
+
+import logging
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
+from transformers.activations import SiLUActivation
+
+logger = logging.getLogger(__name__)
+
+Gate = Callable[[Tensor, Tensor], Tensor]
+
+
+class GatedMlp(nn.Module):
+    """Keeps two of the four wide tensors, and makes the other two again when they are needed.
+
+    That repeats no large matmul, since a recomputation stops once `down_proj` has saved its input.
+    """
+
+    def __init__(self, mlp: Any, fused_swiglu: Gate | None, has_dropout: bool) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+        self.act_fn = mlp.act_fn
+        self._fused = fused_swiglu if isinstance(mlp.act_fn, SiLUActivation | nn.SiLU) else None
+        self._has_dropout = has_dropout
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, up = self.gate_proj(hidden), self.up_proj(hidden)
+        return checkpoint(self._down, gate, up, use_reentrant=False, preserve_rng_state=self._has_dropout)
+
+    def _down(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.down_proj(self._fused(gate, up) if self._fused else self.act_fn(gate) * up)
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
+    return {name for name, _ in module.named_children()} == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+
+def fuse_norms(layer: nn.Module) -> None:
+    """torch's RMSNorm is one kernel on a GPU, and keeps no float32 copy of its input."""
+    for name, module in list(layer.named_modules()):
+        if _is_plain_rms_norm(module):
+            fused = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
+            fused.weight = module.weight
+            layer.set_submodule(name, fused)
+
+
+def _is_plain_rms_norm(module: Any) -> bool:
+    """By what it computes: under this name some families add one to the weight."""
+    is_candidate = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    if not is_candidate or parametrize.is_parametrized(module):
+        return False
+    inputs, weight = torch.linspace(-1, 2, 2 * module.weight.numel()).view(2, *module.weight.shape)
+    own = functional_call(module, {"weight": weight}, inputs)
+    return torch.allclose(own, F.rms_norm(inputs, weight.shape, weight, module.variance_epsilon))
+
+
+def choose_swiglu(device: torch.device, dtype: torch.dtype) -> Gate | None:
+    """Liger's kernel, where it is installed."""
+    if device.type != "cuda" or find_spec("liger_kernel") is None:
+        return None
+    return checked_swiglu(_liger_swiglu, device, dtype)
+
+
+def _liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    return LigerSiLUMulFunction.apply(gate, up)
+
+
+def checked_swiglu(fused: Gate, device: torch.device, dtype: torch.dtype) -> Gate | None:
+    """`fused`, if its output and gradients are the plain path's on this GPU."""
+
+    def output_and_gradients(swiglu: Gate, dtype: torch.dtype) -> Tensor:
+        values = torch.randn(3, 1, 37, 200, generator=torch.Generator().manual_seed(0))
+        gate, up, upstream = (tensor.to(device, dtype, copy=True).requires_grad_() for tensor in values)
+        output = swiglu(gate, up)
+        return torch.cat([output.detach(), *torch.autograd.grad(output, (gate, up), upstream)]).float()
+
+    expected = output_and_gradients(lambda gate, up: F.silu(gate) * up, torch.float32)
+    try:
+        error = (output_and_gradients(fused, dtype) - expected).norm() / expected.norm()
+        if not error < 0.02:
+            raise ArithmeticError(f"a relative error of {error:.2g}")
+    except Exception as failure:  # Triton compiles on first use, and fails in many ways without a compiler.
+        logger.warning("Not using Liger's SwiGLU, which failed its check on this GPU: %s", failure)
+        return None
+    return fused

@@ -1,0 +1,125 @@
+"""Matrices that do not train, in whatever form they are stored.
+
+They are neither parameters nor buffers, so DeepSpeed does not move, cast or broadcast them. Each is expanded for one
+matmul and dropped, in the backward pass too.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import bitsandbytes as bnb
+import torch
+from bitsandbytes.functional import QuantState
+from torch import Tensor
+
+Move = Callable[[Tensor], Tensor]
+
+
+class FrozenWeight(ABC):
+    """An [outputs, inputs] matrix."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> torch.Size: ...
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """The matrix, in the dtype of its matmuls."""
+
+    @abstractmethod
+    def moved(self, move: Move) -> "FrozenWeight":
+        """A copy with `move` applied to each large tensor that it stores."""
+
+    def multiply(self, inputs: Tensor, out: Tensor) -> None:
+        weight = self.dequantize()
+        if weight.dtype == inputs.dtype:
+            torch.mm(inputs, weight.mT, out=out)
+        else:
+            out.copy_(inputs.to(weight.dtype) @ weight.mT)
+
+    def multiply_back(self, gradient: Tensor) -> Tensor:
+        weight = self.dequantize()
+        return (gradient.to(weight.dtype) @ weight).to(gradient.dtype)
+
+
+@dataclass(frozen=True)
+class PlainWeight(FrozenWeight):
+    matrix: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.matrix.shape
+
+    def dequantize(self) -> Tensor:
+        return self.matrix
+
+    def moved(self, move: Move) -> Self:
+        return replace(self, matrix=move(self.matrix))
+
+
+@dataclass(frozen=True)
+class FourBitWeight(FrozenWeight):
+    packed: Tensor
+    state: QuantState
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.state.shape
+
+    def dequantize(self) -> Tensor:
+        return bnb.functional.dequantize_4bit(self.packed, self.state)
+
+    def moved(self, move: Move) -> Self:
+        return replace(self, packed=move(self.packed), state=QuantState(**self._state_fields(move)))
+
+    def _state_fields(self, move: Move) -> dict[str, Any]:
+        names = ("shape", "code", "blocksize", "quant_type", "dtype", "offset", "state2")
+        return {"absmax": move(self.state.absmax), **{name: getattr(self.state, name) for name in names}}
+
+
+@dataclass(frozen=True)
+class Int8Weight(FrozenWeight):
+    """LLM.int8: the forward matmul quantizes its inputs too, all but the outliers."""
+
+    integers: Tensor
+    row_maxima: Tensor
+    threshold: float
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.integers.shape
+
+    def dequantize(self) -> Tensor:
+        return bnb.functional.int8_vectorwise_dequant(self.integers, self.row_maxima).to(self.dtype)
+
+    def moved(self, move: Move) -> Self:
+        return replace(self, integers=move(self.integers), row_maxima=move(self.row_maxima))
+
+    def multiply(self, inputs: Tensor, out: Tensor) -> None:
+        state = bnb.MatmulLtState()
+        state.CB, state.SCB = self.integers, self.row_maxima
+        # Looking for outliers reads values, which a meta tensor lacks.
+        state.threshold, state.has_fp16_weights = 0.0 if inputs.is_meta else self.threshold, False
+        out.copy_(bnb.matmul(inputs, self.integers, state=state))
+
+
+@dataclass(frozen=True)
+class HqqWeight(FrozenWeight):
+    packed: Tensor
+    meta: dict[str, Any]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.meta["shape"]
+
+    def dequantize(self) -> Tensor:
+        from hqq.core.quantize import Quantizer  # Slow to import, and most runs never need it.
+
+        return Quantizer.dequantize(self.packed, self.meta)
+
+    def moved(self, move: Move) -> Self:
+        meta = self.meta | {name: move(self.meta[name]) for name in ("scale", "zero")}
+        return replace(self, packed=move(self.packed), meta=meta)

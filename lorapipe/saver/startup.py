@@ -1,0 +1,58 @@
+"""Putting a run's folder in order at a start. Rank 0 alone does this, under the folder's lock."""
+
+import logging
+from pathlib import Path
+
+from lorapipe.errors import UserError
+from lorapipe.saver.atomic import recover, set_aside
+from lorapipe.saver.checkpoints import list_checkpoints
+from lorapipe.saver.exports import BEST, read_export
+from lorapipe.saver.resume import Resume
+from lorapipe.saver.run_folder import copy_logs, last_started, link_folder
+from lorapipe.saver.schedule import REQUEST_FILES
+
+logger = logging.getLogger(__name__)
+
+
+def fill_branch(folder: Path, resume: Resume) -> None:
+    """Give a new folder what the old one held at the checkpoint, so that it can be resumed on its own."""
+    assert resume.checkpoint
+    # A checkpoint that was copied somewhere has nothing to do with what lies beside it.
+    if last_started(resume.run_folder):
+        copy_logs(resume.run_folder, folder)
+        best = read_export(resume.run_folder / BEST)
+        if best and best.position.step <= resume.position.step:
+            link_folder(resume.run_folder / BEST, folder / BEST)
+    link_folder(resume.checkpoint.folder, folder / f"global_step{resume.position.step}")
+    logger.warning(
+        f"{resume.run_folder} stays as it is, and the run goes on in {folder}. "
+        "To resume it from there, use --resume_from_checkpoint with no folder."
+    )
+
+
+def tidy_for_resume(resume: Resume) -> None:
+    folder = resume.run_folder
+    whole = [checkpoint for checkpoint in list_checkpoints(folder) if checkpoint not in resume.damaged]
+    has_finished = resume.position.step and not resume.checkpoint
+    if not has_finished and whole[-1:] != ([resume.checkpoint.folder] if resume.checkpoint else []):
+        raise UserError(f"Another run wrote to {folder} while this one was loading. Start this one again.")
+    recover(folder)
+    for checkpoint in resume.damaged:
+        set_aside(checkpoint, f"{checkpoint.name}.damaged")
+    for name in REQUEST_FILES:
+        (folder / name).unlink(missing_ok=True)
+
+
+def set_aside_superseded(folder: Path, step: int, recipe: str, eval_digest: str) -> None:
+    """Move the exports that this start would overwrite with something else."""
+    for export in sorted(folder.glob("[!.]*")):
+        if "." in export.name or not (record := read_export(export)):
+            continue
+        if export.name == BEST:
+            # It stays the run's best under a new rate, say; but a run that starts over may be another model.
+            is_superseded = record.eval_digest != eval_digest or (step == 0 and record.recipe != recipe)
+        else:
+            is_superseded = record.position.step > step and record.recipe != recipe
+        if is_superseded:
+            moved = set_aside(export, f"{export.name}.superseded")
+            logger.warning(f"{export.name} was made under other settings, and is now {moved}.")

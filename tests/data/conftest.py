@@ -1,8 +1,0 @@
-import pytest
-
-from tests.data.support import Workspace
-
-
-@pytest.fixture
-def space(tmp_path, llama):
-    return Workspace(tmp_path, llama)

@@ -1,0 +1,154 @@
+"""A run without a model: tensors that depend on every step taken, driven through the real Saver."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from lorapipe.config import Config, ConfigSource
+from lorapipe.core.batch import Position, Step
+from lorapipe.core.state import ParameterState
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.saver import Saver, find_resume
+
+NAMES = [f"layers.{index}.weight" for index in range(3)]
+STEPS_PER_EPOCH = 4
+
+
+class FakeModel:
+    """Both `TrainingState` and `Exportable`. A rank holds every `world_size`-th parameter, and maybe none."""
+
+    def __init__(self, ranks, is_adapter=True, names=NAMES):
+        own = list(enumerate(names))[ranks.rank :: ranks.world_size]
+        self.states = {name: ParameterState(torch.arange(600.0).view(20, 30) + index, {}) for index, name in own}
+        self.is_adapter = is_adapter
+        self.updates = 0
+
+    def update(self, lr):
+        self.updates += 1
+        for name, state in self.states.items():
+            moment = state.optimizer.get("moment", 0) * 0.9 + state.weight.sin()
+            optimizer = {
+                "moment": moment,
+                "alias": moment,
+                "transposed": moment.t(),
+                "codes": moment.abs().mul(20).to(torch.uint8),
+                "step": state.optimizer.get("step", torch.tensor(0)) + 1,
+            }
+            self.states[name] = ParameterState(state.weight - lr * moment * self.updates, optimizer)
+
+    def parameter_states(self):
+        yield from self.states.items()
+
+    def load_parameter_states(self, read):
+        self.states = {name: read(name) for name in self.states}
+
+    def state_dict(self):
+        return {"updates": self.updates}
+
+    def load_state_dict(self, state):
+        self.updates = state["updates"]
+
+    def export_tensors(self):
+        return ((name, state.weight) for name, state in self.states.items())
+
+    def write_configs(self, folder):
+        (folder / ("adapter_config.json" if self.is_adapter else "config.json")).write_text('{"dtype": "float32"}')
+
+
+class FakeTokenizer:
+    bos_token_id, eos_token_id, pad_token_id = 1, 2, None
+
+    def save_pretrained(self, folder):
+        (folder / "tokenizer.json").write_text("{}")
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    model: FakeModel
+    steps: list[int]
+    """Those that this start took."""
+
+    @property
+    def entries(self):
+        """The checkpoints and exports."""
+        folders = [path for path in self.folder.iterdir() if path.is_dir()]
+        return sorted(path.name for path in folders if path.name not in ("earlier_starts", ".after_export"))
+
+    def weights(self, export="final"):
+        return load_file(self.folder / export / "adapter_model.safetensors")
+
+    def step_of(self, export):
+        return json.loads((self.folder / export / "lorapipe.json").read_text())["position"]["step"]
+
+
+def make_config(output_dir, **keys):
+    required = {"model": "some/model", "output_dir": output_dir, "datasets": [{"dataset_path": "data.jsonl"}]}
+    return Config.model_validate(required | {"epochs": 2, "optimizer": {"lr": 0.1}} | keys)
+
+
+def run(
+    output_dir,
+    *,
+    ranks=Ranks(),  # noqa: B008
+    killed_after=None,
+    signal_at=None,
+    evals=None,
+    before_save=None,
+    data="rows",
+    plan_version=1,
+    names=NAMES,
+    **keys,
+):
+    """The trainer's loop. `evals` maps a step to its eval loss; `before_save(saver, model, step)` meddles."""
+    config = make_config(output_dir, **keys)
+    identity = {"data_fingerprint": data, "plan_version": plan_version}
+    resume = find_resume(config, ranks, **identity)
+    model = FakeModel(ranks, not config.full_fine_tune, names)
+    evals, steps = evals or {}, []
+    last = min(config.epochs * STEPS_PER_EPOCH, config.max_steps or 10**9)
+    with Saver(
+        config,
+        ranks,
+        source=ConfigSource(Path("run.toml"), f"# epochs = {config.epochs}\n", ("seed=42",)),
+        state=model,
+        model=model,
+        tokenizer=FakeTokenizer(),
+        stop_token_ids=[7],
+        resume=resume,
+        stop_requested=lambda: signal_at in steps,
+        resolved={"stages": ranks.world_size},
+        **identity,
+    ) as saver:
+        outcome = Outcome(saver.folder, model, steps)
+        if saver.position.step == 0 and 0 in evals:
+            saver.note_eval(0, {"held_out": evals[0]})
+        for number in range(saver.position.step + 1, last + 1):
+            model.update(config.peak_lr)
+            steps.append(number)
+            if number in evals:
+                saver.note_eval(number, {"held_out": evals[number]})
+            if before_save:
+                before_save(saver, model, number)
+            end = Position(number, *divmod(number, STEPS_PER_EPOCH))
+            if saver.after_step(Step((), end, number / STEPS_PER_EPOCH, number == last), {"loss": 1 / number}):
+                return outcome
+            if number == killed_after:
+                return outcome
+        saver.finish()
+    return outcome
+
+
+def resume(output_dir, folder=True, **keys):
+    return run(output_dir, resume_from_checkpoint=folder if folder is True else str(folder), **keys)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
