@@ -36,7 +36,7 @@ from lorapipe.distributed.ranks import Ranks
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K_COLUMNS = {"prompt": "question", "completion": "answer"}
 TOKENS = 2048
-TURNS = 3
+REPETITIONS = 3
 
 Figure = tuple[str, bool | None]
 """A line to print, and whether it meets its target, if it has one."""
@@ -148,7 +148,7 @@ def prepare_with_trl(path: Path, cache: Path, model: Any, tokenizer: Any, proces
 
 
 def peer(args: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
-    """From one file to masked rows, in turns. TRL's time on two rows, which is its trainer's set-up, is taken off."""
+    """From one file to masked rows, alternately. TRL's time on two rows, which is its trainer's set-up, is taken off."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     from tests.support.runs import write_rows
@@ -162,14 +162,18 @@ def peer(args: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     tokenizer = load_tokenizer(config_for(path, scratch))
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(tokenizer), **shape))
-    set_up = min(seconds(prepare_with_trl, few, scratch / f"few{turn}", model, tokenizer, None) for turn in range(2))
+    set_up = min(
+        seconds(prepare_with_trl, few, scratch / f"few{repetition}", model, tokenizer, None) for repetition in range(2)
+    )
 
     times: dict[str, list[float]] = {}
-    for turn in range(TURNS):
-        config = config_for(path, scratch / f"ours{turn}")
+    for repetition in range(REPETITIONS):
+        config = config_for(path, scratch / f"ours{repetition}")
         times.setdefault("lorapipe", []).append(seconds(prepare_data, config, tokenizer, Ranks()))
         for processes in dict.fromkeys((None, worker_count())):
-            taken = seconds(prepare_with_trl, path, scratch / f"trl{turn}-{processes}", model, tokenizer, processes)
+            taken = seconds(
+                prepare_with_trl, path, scratch / f"trl{repetition}-{processes}", model, tokenizer, processes
+            )
             times.setdefault(f"TRL, dataset_num_proc = {processes}", []).append(taken - set_up)
     for name, taken_each in times.items():
         slowest, middle, fastest = (len(chats) / pick(taken_each) for pick in (max, statistics.median, min))

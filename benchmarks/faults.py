@@ -2,7 +2,7 @@
 
     python -m benchmarks.faults [--kills 30] [--seed 0] [--optimizer adamw]
 
-The exit status is 0 only if every export, the last checkpoint and the logged figures are the same, bit for bit.
+The exit status is 0 only if every export, the last checkpoint and the logged metrics are the same, bit for bit.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from tests.support.tiny import save_tiny_model
 
 RESUME = "--resume_from_checkpoint"
 STEPS_PER_EPOCH = 4
-FIGURES = ("train/loss", "train/grad_norm", "train/lr", "train/total_tokens", "eval/rows/loss")
+METRICS = ("train/loss", "train/grad_norm", "train/lr", "train/total_tokens", "eval/rows/loss")
 FILE_CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
 
 Phase = Literal["start", "step", "save", "finish"]
@@ -150,14 +150,14 @@ def differences(run: Run, expected: Run) -> Iterator[str]:
 
 
 def _logged(run: Run) -> list[list[Any]]:
-    return [[line.get(tag) for tag in ("step", *FIGURES)] for line in run.metrics]
+    return [[line.get(tag) for tag in ("step", *METRICS)] for line in run.metrics]
 
 
 def _events(run: Run) -> list[tuple[int, str, float]]:
     files = sorted(run.folder.glob("events.out.tfevents.*"))
     events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
     return [
-        (e.step, value.tag, value.simple_value) for e in events for value in e.summary.value if value.tag in FIGURES
+        (e.step, value.tag, value.simple_value) for e in events for value in e.summary.value if value.tag in METRICS
     ]
 
 

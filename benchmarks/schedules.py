@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import pairwise, product
 from pathlib import Path
 from statistics import fmean, median
@@ -20,14 +20,13 @@ from benchmarks.speed.contenders import Lorapipe
 from benchmarks.speed.job import RANK, Job
 from lorapipe.config import load_config
 from lorapipe.core.layout import Layout, Schedule
-from lorapipe.core.token_batch import collate
 from lorapipe.dataloader import load_tokenizer, prepare_data
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.planner import Device, Hardware, Planner
 from lorapipe.planner.simulation import Simulation, simulate
 from tests.support.in_process import WholeModel
 
-MICRO_BATCHES, TOKENS, TURNS = 16, 128, 3
+MICRO_BATCHES, TOKENS, REPETITIONS = 16, 128, 3
 SCHEDULES: tuple[Schedule, ...] = ("1f1b", "dualpipev")
 
 LayerSeconds = tuple[list[float], list[float]]
@@ -38,7 +37,7 @@ def layer_seconds(whole: WholeModel, job: Job) -> LayerSeconds:
     """The median over some micro-batches, with the statistics that a logged step takes."""
     forward, backward = [], []
     for micro_batch in job.timed_steps[0].micro_batches[:7]:
-        batch, activations, passes = collate(micro_batch, torch.device("cpu"), wants_statistics=True), (), []
+        batch, activations, passes = whole.batch(replace(micro_batch, wants_statistics=True)), (), []
         for index, layer in enumerate(whole.layers):
             inputs = tuple(tensor.detach().requires_grad_(index > 1) for tensor in activations)
             started = time.perf_counter()
@@ -68,7 +67,7 @@ def simulated(layout: Layout, times: LayerSeconds) -> Simulation:
 
 
 def summary(steps: Sequence[tuple[float, Sequence[float]]]) -> str:
-    """Two cells from each turn's seconds and idle shares."""
+    """Two cells from each repetition's seconds and idle shares."""
     seconds, idle = [step[0] for step in steps], [fmean(step[1]) for step in steps]
     return f"{median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f}) | {median(idle):.1%}"
 
@@ -80,7 +79,7 @@ def main(folder: Path) -> None:
     job = Job(folder, MODEL, rows, {"gradient_accumulation_steps": MICRO_BATCHES}, steps=2)
     whole = WholeModel(MODEL, lora_rank=RANK)
     timings, measured = [], defaultdict(list)
-    for _ in range(TURNS):
+    for _ in range(REPETITIONS):
         timings.append(layer_seconds(whole, job))
         for schedule in SCHEDULES:
             result = Lorapipe(schedule, {"pipeline_stages": 2, "pipeline_schedule": schedule}, ranks=2).run(job)

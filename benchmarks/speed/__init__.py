@@ -1,1 +1,1 @@
-"""lorapipe and TRL on the same rows, in turns."""
+"""lorapipe and TRL on the same rows, alternately."""

@@ -1,4 +1,4 @@
-"""Time lorapipe and TRL on the same rows, in turns. Run nothing else meanwhile."""
+"""Time lorapipe and TRL on the same rows, alternately. Run nothing else meanwhile."""
 
 import argparse
 import tempfile
@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks.speed.cases import CASES, Case
 from benchmarks.speed.contenders import Result, Trl
-from benchmarks.speed.operations import needed_work, product_rate
+from benchmarks.speed.operations import matmul_rate, needed_work
 
 
 def compare(case: Case, runs: int, search: bool) -> None:
@@ -16,7 +16,7 @@ def compare(case: Case, runs: int, search: bool) -> None:
         f"{job.model}, {job.dtype}{', nf4' * job.nf4}: {sum(len(step.rows) for step in job.timed_steps)} rows of "
         f"{job.tokens:,} tokens in all are timed"
     )
-    rate = product_rate(job.dtype)
+    rate = matmul_rate(job.dtype)
     results: dict[str, list[Result]] = {contender.name: [] for contender in contenders}
     for run in range(1, runs + 1):
         for contender in contenders:
@@ -29,7 +29,7 @@ def compare(case: Case, runs: int, search: bool) -> None:
             peers = [contender for contender in contenders if isinstance(contender, Trl)]
             fastest = min(peers, key=lambda peer: results[peer.name][0].seconds)
             contenders = case.contenders + [fastest] * (fastest not in case.contenders)
-    rate = max(rate, product_rate(job.dtype))
+    rate = max(rate, matmul_rate(job.dtype))
 
     ours = results[contenders[0].name]
     our_seconds = median(result.seconds for result in ours)

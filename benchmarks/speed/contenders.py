@@ -115,8 +115,8 @@ class Trl(Contender):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node"]
         script = [str(Path(__file__).with_name("peer.py")), str(job.peer_path), json.dumps(self.settings)]
         begin, end, lines = self._watch(job, [*launcher, str(self.ranks)] * (self.ranks > 1) + script, "BEGIN", "END")
-        figures = next(json.loads(line.removeprefix("RESULT")) for line in lines if line.startswith("RESULT"))
-        return Result(begin, end, figures["loss"], figures["peak_gib"] * self.ranks)
+        metrics = next(json.loads(line.removeprefix("RESULT")) for line in lines if line.startswith("RESULT"))
+        return Result(begin, end, metrics["loss"], metrics["peak_gib"] * self.ranks)
 
 
 def _read(process: psutil.Process) -> Reading:

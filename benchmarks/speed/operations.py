@@ -18,7 +18,7 @@ class Work:
 
 
 def needed_work(job: Job) -> Work:
-    """The products that LoRA on a Llama cannot do without, at two operations a multiply-add.
+    """The matmuls that LoRA on a Llama cannot do without, at two operations a multiply-add.
 
     Nothing counts that we skip or repeat: a shared prefix is counted once, and no recomputation at all.
     """
@@ -33,7 +33,8 @@ def needed_work(job: Job) -> Work:
     operations = tokens = padding = 0
     for micro_batch in (micro_batch for step in job.timed_steps for micro_batch in step.micro_batches):
         batch = collate(micro_batch, torch.device("cpu"), share_prefixes=True)
-        size, spans = batch.input_ids.numel(), zip(batch.spans.query_lengths, batch.spans.key_lengths, strict=True)
+        size = batch.input_ids.numel()
+        spans = zip(batch.spans.query_lengths.tolist(), batch.spans.key_lengths.tolist(), strict=True)
         pairs = sum(queries * keys - queries * (queries - 1) // 2 for queries, keys in spans)
         operations += layers * (size * both_ways([*inputs, (width, width), *mlp]) + 12 * width * pairs)
         operations -= 2 * size * sum(rows * columns for rows, columns in inputs)  # The embedding needs no gradient.
@@ -43,8 +44,8 @@ def needed_work(job: Job) -> Work:
     return Work(operations, tokens, padding)
 
 
-def product_rate(dtype: str) -> float:
-    """Operations a second in a large square product, at best, on the GPU or on one core."""
+def matmul_rate(dtype: str) -> float:
+    """Operations a second in a large square matmul, at best, on the GPU or on one core."""
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     torch.set_num_threads(1)
     left, right, out = torch.randn(3, size, size, device=device, dtype=getattr(torch, dtype))

@@ -58,13 +58,14 @@ def _make_report(args: Namespace) -> "Report":
     from lorapipe.dataloader import load_tokenizer, prepare_data
     from lorapipe.distributed.ranks import Ranks
     from lorapipe.models import check_model
-    from lorapipe.planner import Planner, Report
+    from lorapipe.planner import Planner, Report, tracing_errors
 
     check_model(config)
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, Ranks())
     planner = Planner(data, _hardware(config, args.gpus, ranks, gpus), len(tokenizer))
-    return Report.of(planner, planner.plan(config))
+    with tracing_errors():
+        return Report.of(planner, planner.plan(config))
 
 
 def _hardware(config: "Config", asked: tuple[float, ...] | None, ranks: int, gpus: int) -> "Hardware":

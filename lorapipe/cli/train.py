@@ -71,9 +71,18 @@ def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
     from lorapipe.distributed.context import join_run
 
     with join_run(config.timeout_seconds) as context:
+        from lorapipe.dataloader import print_samples
+        from lorapipe.distributed.outcome import record_run_folder
         from lorapipe.distributed.shared_storage import check_output_dir_is_shared
-        from lorapipe.trainer import train
+        from lorapipe.trainer import build_run, load_data, train
 
         check_output_dir_is_shared(config.output_dir, context.ranks)
-        train(config, source, context, quantiles=not args.no_quantiles, debug_rows=args.debug_dataset)
+        if args.debug_dataset:
+            _, tokenizer, data = load_data(config, context.ranks)
+            if context.ranks.is_main:
+                print_samples(data, tokenizer, args.debug_dataset)
+        else:
+            with build_run(config, source, context, quantiles=not args.no_quantiles) as run:
+                record_run_folder(run.saver.folder)
+                train(run)
     return 0

@@ -7,6 +7,7 @@ from typing import Any
 
 from lorapipe.config.findings import listed, show
 from lorapipe.config.schema import Config
+from lorapipe.objectives import OBJECTIVES, Objective
 
 _NOUNS = {"integer": "whole number", "number": "number", "string": "string", "object": "table", "array": "list"}
 _BOUNDS = {
@@ -74,8 +75,13 @@ class KeyType:
         return next((option[keyword] for option in self.options if keyword in option), default)
 
 
-@cache
 def config_type() -> KeyType:
+    return _config_type(*OBJECTIVES.values())
+
+
+@cache
+def _config_type(*objectives: type[Objective]) -> KeyType:
+    """The objectives are the cache's key, because a plugin's adds keys to `[rl]`."""
     return KeyType(Config.model_json_schema())
 
 

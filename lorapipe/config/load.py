@@ -1,8 +1,9 @@
 """From a file and the command line to a `Config`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lorapipe.config.diagnostics.conflicts import check_conflicts
 from lorapipe.config.diagnostics.notices import adjust, give_notices
@@ -10,8 +11,9 @@ from lorapipe.config.diagnostics.validation import validate
 from lorapipe.config.findings import Findings
 from lorapipe.config.schema import Config
 from lorapipe.config.sources.deepspeed_json import apply_deepspeed_file
-from lorapipe.config.sources.overrides import apply_override
+from lorapipe.config.sources.overrides import apply_override, as_flags
 from lorapipe.config.sources.paths import resolve_paths
+from lorapipe.config.sources.plugins import import_plugins
 from lorapipe.config.sources.toml_file import parse_toml, read_text
 
 
@@ -27,23 +29,24 @@ class ConfigSource:
 def load_config(
     path: str | Path,
     *,
-    overrides: Sequence[str] = (),
+    overrides: Sequence[str] | Mapping[str, Any] = (),
     deepspeed_config: Path | None = None,
     world_size: int | None = None,
 ) -> tuple[Config, ConfigSource]:
     """Raises one `UserError` that names every mistake; otherwise logs what is set in vain.
 
-    `overrides` win over `deepspeed_config`, and that over the file. Local paths come back absolute. Without
-    `world_size`, what depends on the number of ranks is not checked.
+    `overrides` are `key=value` strings, or values by dotted key. They win over `deepspeed_config`, and that over the
+    file. Local paths come back absolute. Without `world_size`, what depends on the number of ranks is not checked.
     """
-    source = ConfigSource(Path(path), read_text(Path(path)), tuple(overrides))
+    source = ConfigSource(Path(path), read_text(Path(path)), as_flags(overrides))
     findings = Findings(source.path)
 
     values = parse_toml(source.text, findings)
-    overridden = {key for override in overrides if (key := apply_override(values, override, findings))}
+    overridden = {key for override in source.overrides if (key := apply_override(values, override, findings))}
     if deepspeed_config is not None:
         apply_deepspeed_file(values, Path(deepspeed_config), findings, world_size=world_size, keep=overridden)
 
+    import_plugins(values, findings)
     config = resolve_paths(validate(values, findings), findings)
     check_conflicts(config, world_size, findings)
     give_notices(config, findings)

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 IGNORED = -100
 """The label of a token that is not trained."""
 
+DEFAULT_ADAPTER = "default"
+"""PEFT's name for the adapter of a model that has only one."""
+
 MIN_SHARED_PREFIX = 16
 """Sequences of one micro-batch that begin with this many equal tokens, or more, compute them once."""
 
@@ -41,6 +44,12 @@ class MicroBatch:
     """Empty in the fillers of a short step, which keep all ranks making the same calls."""
     place: tuple[int, int] = (0, 0)
     """The epoch, and the index in that epoch's plan. It seeds dropout."""
+    adapter: str = DEFAULT_ADAPTER
+    """The adapter that the layers apply. A layer that has none of this name applies its frozen weights alone."""
+    window: int | None = None
+    """An attention window that overrides the model's."""
+    wants_statistics: bool = False
+    """Whether the head also takes each token's entropy and rank, for the metrics."""
 
     @property
     def sequences(self) -> list[TokenSequence]:

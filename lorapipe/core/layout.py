@@ -1,4 +1,4 @@
-"""How a model is laid over the ranks."""
+"""How a model is laid over the ranks, and which replica takes which micro-batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,6 +41,11 @@ class Layout:
         return 0 if self.schedule == "dualpipev" else self.stages - 1
 
     @property
+    def pipeline_layers(self) -> int:
+        """The decoder layers, the embedding and the head."""
+        return sum(self.stage_layers) + 2
+
+    @property
     def bounds(self) -> list[int]:
         """Where each chunk begins among all pipeline layers, and where the last one ends."""
         *ends, last_end = accumulate(self.stage_layers)
@@ -54,7 +59,10 @@ class Layout:
 
 
 def assign_micro_batches(sizes: Sequence[float], replicas: int) -> list[list[int]]:
-    """For each replica, the indices of its micro-batches as they run. `replicas` must divide their number."""
+    """For each replica, the indices of its micro-batches in the order that they run.
+
+    `replicas` must divide their number. The assignment changes only how long the ranks wait for each other.
+    """
     largest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
     rounds = [largest_first[start : start + replicas] for start in range(0, len(sizes), replicas)]
     # Every other round goes the other way, so that no replica always gets the largest.
@@ -63,3 +71,12 @@ def assign_micro_batches(sizes: Sequence[float], replicas: int) -> list[list[int
     # and the pipeline fills and drains on the smallest.
     rising = rounds[::-1]
     return [list(own) for own in zip(*rising[::2], *rising[1::2][::-1], strict=True)]
+
+
+def assign_parameters(sizes: dict[str, int], replicas: int) -> dict[str, int]:
+    """The replica that owns each parameter. The largest go first, each to the replica that has least."""
+    loads, owner = [0] * replicas, {}
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        owner[name] = loads.index(min(loads))
+        loads[owner[name]] += sizes[name]
+    return owner

@@ -1,7 +1,7 @@
 """What the engine needs from a model, and from the trainer, to run micro-batches through the stages."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,34 +13,42 @@ Activations = tuple[Tensor, ...]
 """What passes between layers: the hidden states, then any small sums that a model keeps along the way."""
 
 
+class Predictions(NamedTuple):
+    """What the head makes of a micro-batch."""
+
+    log_probs: Tensor
+    """[tokens]: of each trained token."""
+    statistics: Tensor | None
+    """[tokens, 4], if the micro-batch wants them."""
+    balancing_losses: tuple[Tensor, Tensor] | None
+    """Of a mixture of experts: pooled over all routers, and the mean of each router's own."""
+
+
+LossFunction = Callable[[Predictions, MicroBatch], Tensor]
+"""A micro-batch's term of the step's loss, which is the plain sum of the terms over all replicas."""
+
+
 class StagedModel(Protocol):
-    """The embedding, the decoder layers and the head, each called as `layer(activations, batch)`."""
+    """Its pipeline layers are the embedding, the decoder layers and the head. Each is `layer(activations, batch)`."""
 
     device: torch.device
     dtype: torch.dtype
 
-    def layer_specs(self) -> list[Any]:
-        """DeepSpeed `LayerSpec`s. Building one loads that layer's weights, and no others."""
+    def build_layer(self, index: int) -> nn.Module:
+        """Loads that pipeline layer's weights, and no others."""
 
     @property
     def first_trainable_layer(self) -> int:
-        """An index into the specs. No gradient is needed below it."""
+        """No gradient is needed below this pipeline layer."""
 
     def trainable_parameters(self) -> dict[str, nn.Parameter]:
         """Those of the layers built so far, by Hugging Face name."""
 
+    def collate(self, micro_batch: MicroBatch) -> TokenBatch:
+        """Packed or padded, as this model allows."""
+
+    def with_rotary_tables(self, batch: TokenBatch) -> TokenBatch:
+        """The tables are large, so a batch gets them only when its forward pass begins."""
+
     def empty_activations(self, batch: TokenBatch) -> Activations:
         """Tensors of the shapes and dtypes that pass between layers for this micro-batch."""
-
-
-class Pass(Protocol):
-    """Some micro-batches, and what to make of the head's output on each."""
-
-    @property
-    def micro_batches(self) -> Sequence[MicroBatch]:
-        """Those of all replicas."""
-
-    def collate(self, micro_batch: MicroBatch) -> TokenBatch: ...
-
-    def loss(self, predictions: Any, batch: TokenBatch) -> Tensor:
-        """This micro-batch's term of the loss, which is the plain sum of the terms over all replicas."""

@@ -4,8 +4,7 @@ Every stage collates the micro-batch for itself. So only hidden states travel, a
 on the host, with no read from the device.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,28 +17,28 @@ from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, TokenSeq
 _FILLER = TokenSequence(input_ids=np.zeros(1, np.int64), labels=np.full(1, IGNORED))
 
 
-@dataclass(frozen=True)
-class Spans:
+class Spans(NamedTuple):
     """Who attends to whom. Each span is a run of consecutive tokens, and sees its shared prefix and itself."""
 
-    query_lengths: list[int]
-    key_lengths: list[int]
+    query_lengths: Tensor
+    key_lengths: Tensor
+    """[spans], on the host, so that reading them never waits for the device."""
     query_bounds: Tensor
     key_bounds: Tensor
-    """The running sums of the lengths, from zero, as flash attention takes them."""
+    """[spans + 1]: the running sums of the lengths, from zero, as flash attention takes them."""
     key_index: Tensor | None
     """The tokens that make up all spans' keys. None when no prefix is shared, and the keys are the queries."""
 
 
-@dataclass(frozen=True)
-class TokenBatch:
-    source: MicroBatch
+class TokenBatch(NamedTuple):
+    """All that a layer gets of a micro-batch: tensors, and the micro-batch's settings."""
+
     input_ids: Tensor
     """[1, tokens] when packed and [sequences, longest] when padded. On the host, where a frozen embedding is."""
     position_ids: Tensor
     spans: Spans
-    span_lengths: list[int]
-    """The real length of each span's sequence."""
+    span_lengths: Tensor
+    """[spans], on the host: the real length of each span's sequence."""
     multiplicity: Tensor
     """In how many sequences each token stands: none for padding, several for a shared prefix."""
     predictors: Tensor
@@ -47,11 +46,12 @@ class TokenBatch:
     targets: Tensor
     distinct_predictors: Tensor
     """The same tokens, each once; or the first token if there are none, so that no layer runs on nothing."""
-    trained_counts: list[int]
-    """Trained tokens in each of `source.sequences`."""
-    window: int | None = None
-    """An attention window that overrides the model's."""
-    wants_statistics: bool = False
+    rotary_tables: Mapping[str | None, tuple[Tensor, Tensor]]
+    """The cosines and sines for each type of layer. The model adds them."""
+    place: tuple[int, int]
+    adapter: str
+    window: int | None
+    wants_statistics: bool
 
     @property
     def device(self) -> torch.device:
@@ -68,13 +68,7 @@ class _Placement(NamedTuple):
 
 
 def collate(
-    micro_batch: MicroBatch,
-    device: torch.device,
-    *,
-    packed: bool = True,
-    share_prefixes: bool = False,
-    window: int | None = None,
-    wants_statistics: bool = False,
+    micro_batch: MicroBatch, device: torch.device, *, packed: bool = True, share_prefixes: bool = False
 ) -> TokenBatch:
     sequences = micro_batch.sequences or [_FILLER]
     placements = _pack(sequences, share_prefixes) if packed else _pad(sequences)
@@ -97,18 +91,19 @@ def collate(
     distinct_predictors = np.unique(np.concatenate(predictors))
     shape = (1 if packed else len(sequences), -1)
     return TokenBatch(
-        source=micro_batch,
         input_ids=torch.from_numpy(input_ids).view(shape),
         position_ids=_send(positions, device).view(shape),
         spans=_spans([placements[index] for index in with_span], device),
-        span_lengths=[len(sequences[index]) for index in with_span],
+        span_lengths=torch.tensor([len(sequences[index]) for index in with_span]),
         multiplicity=_send(multiplicity, device),
         predictors=_send(np.concatenate(predictors), device),
         targets=_send(np.concatenate(targets), device),
         distinct_predictors=_send(distinct_predictors if len(distinct_predictors) else np.zeros(1, np.int64), device),
-        trained_counts=[len(trained) for trained in targets] if micro_batch.rows else [],
-        window=window,
-        wants_statistics=wants_statistics,
+        rotary_tables={},
+        place=micro_batch.place,
+        adapter=micro_batch.adapter,
+        window=micro_batch.window,
+        wants_statistics=micro_batch.wants_statistics,
     )
 
 
@@ -148,8 +143,8 @@ def _spans(placements: list[_Placement], device: torch.device) -> Spans:
     key_lengths = [len(path) for path, _ in placements]
     shares = query_lengths != key_lengths
     return Spans(
-        query_lengths=query_lengths,
-        key_lengths=key_lengths,
+        query_lengths=torch.tensor(query_lengths),
+        key_lengths=torch.tensor(key_lengths),
         query_bounds=_send(np.cumsum([0, *query_lengths]), device, torch.int32),
         key_bounds=_send(np.cumsum([0, *key_lengths]), device, torch.int32),
         key_index=_send(np.concatenate([path for path, _ in placements]), device) if shares else None,

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from lorapipe.config import Config
+from lorapipe.config.findings import listed, show
 from lorapipe.config.schema.data import DatasetEntry
 from lorapipe.dataloader.axolotl import read_axolotl
 from lorapipe.dataloader.batching import mixing
@@ -19,6 +20,7 @@ from lorapipe.dataloader.tokenizing.cache import Cache, CacheEntry
 from lorapipe.dataloader.tokenizing.encoder import RowRules
 from lorapipe.dataloader.tokenizing.tokenizer import ModelLimits
 from lorapipe.errors import UserError
+from lorapipe.objectives import OBJECTIVES, RowKind
 
 if TYPE_CHECKING:
     from lorapipe.distributed.ranks import Ranks
@@ -46,7 +48,7 @@ class _Tokenized:
 
 
 def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_objective: bool = True) -> PreparedData:
-    """Collective. `check_objective` refuses rows that do not suit `[rl]`, or its absence."""
+    """Collective. `check_objective` refuses rows that the objective does not take."""
     with ranks.sync_errors():
         own = _tokenize_all(config, tokenizer) if ranks.is_local_main else []
     tokenized = ranks.gather(own)[ranks.rank - ranks.local_rank]
@@ -127,12 +129,14 @@ def _combine(config: Config, selections: list[Selection]) -> list[Selection]:
 
 
 def _check_objective(config: Config, data: PreparedData) -> None:
+    needs_pairs = config.objective.rows == RowKind.PAIRS
     for selection in (selection for rows in (data.train, *data.evals.values()) for selection in rows.selections):
-        if selection.store.holds_pairs and not config.rl:
+        if selection.store.holds_pairs and not needs_pairs:
+            methods = listed([show(name) for name, kind in OBJECTIVES.items() if kind.rows == RowKind.PAIRS], "or")
             raise UserError(
-                f"{selection.name} holds preference pairs, which need an [rl] table with method = 'dpo' or 'orpo'."
+                f"{selection.name} holds preference pairs, which need an [rl] table with method = {methods}."
             )
-        if config.rl and not selection.store.holds_pairs:
+        if needs_pairs and not selection.store.holds_pairs:
             raise UserError(
                 f"[rl] needs preference pairs, and {selection.name} has no `chosen` and `rejected` columns "
                 "(or `rejected_input_ids`). Remove [rl], or map the columns with `columns`."

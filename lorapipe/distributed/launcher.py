@@ -23,12 +23,16 @@ GRACE_SECONDS = 15.0
 
 def start_ranks(argv: Sequence[str], count: int) -> int:
     """Run `lorapipe *argv` as `count` ranks, and return the run's exit status."""
-    env = dict(os.environ)
-    # The ranks must import this very package, installed or not, and nothing from the working directory (-P).
-    root = Path(__file__).parents[2]
+    command, env = lorapipe_command(argv)
+    return supervise(command, count, env)
+
+
+def lorapipe_command(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """A command line and its environment, which import this very package and nothing from the working directory."""
+    env, root = dict(os.environ), Path(__file__).parents[2]
     if root.name not in ("site-packages", "dist-packages"):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
-    return supervise([sys.executable, "-P", "-m", "lorapipe", *argv], count, env)
+    return [sys.executable, "-P", "-m", "lorapipe", *argv], env
 
 
 def supervise(command: Sequence[str], count: int, env: Mapping[str, str] = os.environ) -> int:

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from lorapipe.distributed.outcome import record_error
 from lorapipe.distributed.placement import Placement, find_placement
 from lorapipe.errors import LorapipeError, UserError
 
-_SPEAKER_HEAD_START_SECONDS = 5
+_REPORTER_HEAD_START_SECONDS = 5
 
 # Each library reads its variable when it is imported. A value that the user has set wins.
 _QUIET_VARIABLES = {
@@ -44,7 +45,7 @@ def set_up_logging() -> None:
     logger = logging.getLogger("lorapipe")
     logger.setLevel(logging.INFO if _placement().rank == 0 else logging.ERROR)
     logger.handlers = [_ConsoleHandler()]
-    if sys.warnoptions:  # `-W` or PYTHONWARNINGS: the user wants to hear the libraries.
+    if sys.warnoptions:  # `-W` or PYTHONWARNINGS: the user wants the libraries' warnings.
         return
     for name, value in _QUIET_VARIABLES.items():
         os.environ.setdefault(name, value)
@@ -67,6 +68,8 @@ def muted() -> Iterator[None]:
 
 
 def print_error(message: str) -> None:
+    if record_error(message):
+        return
     with suppress(OSError):
         sys.stdout.flush()
     with suppress(OSError):
@@ -85,14 +88,14 @@ def hand_back_terminal() -> None:
 
 
 def report_once(error: LorapipeError) -> None:
-    """Report an error that came before the ranks could talk. Each machine reads its own files, so each has a say."""
+    """Report an error that came before the ranks could talk. Each machine reads its own files, so each reports."""
     if _placement().local_rank == 0:
         print_error(str(error))
         return
-    # A launcher kills every rank once one has failed, so the one that speaks has to go first.
+    # A launcher kills every rank once one has failed, so the one that reports has to go first.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(error.exit_status))
-    time.sleep(_SPEAKER_HEAD_START_SECONDS)
+    time.sleep(_REPORTER_HEAD_START_SECONDS)
 
 
 def _placement() -> Placement:

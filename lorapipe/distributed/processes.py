@@ -24,10 +24,10 @@ _LAUNCHERS = {
 }
 
 
-def die_with(parent_pid: int) -> None:
-    """In a new child, have Linux kill it when its parent dies. This reaches even a stopped or a blocked process."""
+def die_with(parent_pid: int, signal_number: int = signal.SIGKILL) -> None:
+    """In a new child, have Linux signal it when its parent dies. SIGKILL reaches even a stopped or a blocked one."""
     if _prctl:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _prctl(_PR_SET_PDEATHSIG, signal_number)
     if os.getppid() != parent_pid:
         os._exit(1)
 

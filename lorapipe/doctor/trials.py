@@ -3,7 +3,6 @@
 import logging
 import math
 from dataclasses import dataclass
-from typing import NoReturn
 
 import torch
 
@@ -13,7 +12,8 @@ from lorapipe.distributed.ranks import Ranks
 from lorapipe.doctor.tiny_model import Outcome, TinyModel
 from lorapipe.engine import make_engine
 from lorapipe.models import open_model
-from lorapipe.trainer.scoring import ScoredPass, Scorer
+from lorapipe.trainer.loss import StepLoss
+from lorapipe.trainer.metrics import MetricsReducer
 
 logger = logging.getLogger(__name__)
 
@@ -74,24 +74,21 @@ def _train(trial: Trial, tiny_model: TinyModel, ranks: Ranks, device: torch.devi
     layout = Layout(layers, layers if trial.is_qlora else (0,) * chunks, trial.replicas, trial.schedule)
     model = open_model(config, device)
     engine = make_engine(model, layout, config, ranks, on_progress=lambda: None)
-    longest = max(len(sequence) for micro_batch in tiny_model.micro_batches for sequence in micro_batch.sequences)
-    scorer = Scorer(config, model, engine, ranks, _no_reference, longest, quantiles=False)
     kernels = " or ".join(sorted(set(ranks.gather(model.attention.name))))
     kernels += ", Liger's SwiGLU" * any(ranks.gather(model.fused_swiglu is not None))
     kernels += ", bitsandbytes nf4" * trial.is_qlora
 
-    update = engine.train(work := ScoredPass(scorer, tiny_model.micro_batches, None, detailed=False), lr=0.0)
-    while update.is_finding_scale:
-        update = engine.train(work := ScoredPass(scorer, tiny_model.micro_batches, None, detailed=False), lr=0.0)
+    while True:
+        loss = StepLoss(config, tiny_model.micro_batches, reference=None)
+        update = engine.train(tiny_model.micro_batches, loss, lr=0.0)
+        if not update.is_finding_scale:
+            break
     if update.grad_norm is None:
         return None, kernels
     own = {name: state.optimizer["exp_avg"] for name, state in engine.parameter_states()}
     gradients = {name: gradient for share in ranks.gather(own) for name, gradient in share.items()}
-    return Outcome(scorer.metrics([work]).scalars["loss"], update.grad_norm, gradients), kernels
-
-
-def _no_reference(*_: object) -> NoReturn:
-    raise AssertionError("Only DPO looks up a reference.")
+    metrics = MetricsReducer(engine, ranks, model.text_config.vocab_size, quantiles=False).reduce([loss])
+    return Outcome(metrics.scalars["loss"], update.grad_norm, gradients), kernels
 
 
 def _judge(trial: Trial, actual: Outcome | None, expected: Outcome) -> bool:
@@ -110,8 +107,8 @@ def _judge(trial: Trial, actual: Outcome | None, expected: Outcome) -> bool:
         ("worst gradient", errors[worst], tensor_limit),
     ]
     passed = all(error <= limit for _, error, limit in findings)
-    figures = ", ".join(f"{name} {error:.1e} (limit {limit:g})" for name, error, limit in findings)
-    logger.info("  %s: relative errors of %s", "ok" if passed else "MISMATCH", figures)
+    summary = ", ".join(f"{name} {error:.1e} (limit {limit:g})" for name, error, limit in findings)
+    logger.info("  %s: relative errors of %s", "ok" if passed else "MISMATCH", summary)
     if not passed:
         logger.info(
             "  The norm is %.4g times the reference's; the worst is %s.", actual.grad_norm / expected.grad_norm, worst

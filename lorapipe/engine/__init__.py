@@ -6,11 +6,10 @@ from lorapipe.config import Config
 from lorapipe.core.layout import Layout
 from lorapipe.core.stages import StagedModel
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.engine.base import Engine, start_device
+from lorapipe.engine.base import Engine, Update, start_device
 from lorapipe.engine.optim.lr_schedule import LrSchedule
-from lorapipe.engine.pipeline.engine import Pipeline
-from lorapipe.engine.pipeline.updater import Update
-from lorapipe.engine.zero.engine import Zero
+from lorapipe.engine.pipeline.engine import PipelineEngine
+from lorapipe.engine.zero.engine import ZeroEngine
 
 __all__ = ["Engine", "LrSchedule", "Update", "make_engine", "start_device"]
 
@@ -19,5 +18,5 @@ def make_engine(
     model: StagedModel, layout: Layout, config: Config, ranks: Ranks, on_progress: Callable[[], None]
 ) -> Engine:
     """Loads this rank's layers."""
-    kind = Zero if config.zero_stage >= 2 else Pipeline
+    kind = ZeroEngine if config.zero_stage >= 2 else PipelineEngine
     return kind(model, layout, config, ranks, on_progress)

@@ -3,8 +3,9 @@
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,11 +15,10 @@ from torch import Tensor, nn
 
 from lorapipe.core.batch import MicroBatch
 from lorapipe.core.layout import Layout, assign_micro_batches, slots_for
-from lorapipe.core.stages import Pass, StagedModel
+from lorapipe.core.stages import LossFunction, StagedModel
 from lorapipe.core.state import ParameterState
 from lorapipe.core.token_batch import TokenBatch
 from lorapipe.engine.optim.loss_scale import LossScale
-from lorapipe.engine.pipeline.updater import Update
 from lorapipe.engine.usage import BusyClock
 
 
@@ -27,6 +27,14 @@ def start_device() -> torch.device:
     accelerator, local_rank = get_accelerator(), int(os.environ["LOCAL_RANK"])
     accelerator.set_device(local_rank)
     return torch.device(accelerator.device_name(local_rank))
+
+
+@dataclass(frozen=True)
+class Update:
+    grad_norm: float | None
+    """Of the whole model, before clipping. None when a loss or a gradient was not finite, and nothing was changed."""
+    is_finding_scale: bool = False
+    """The step was skipped only because float16's loss scale was too high."""
 
 
 class Engine(ABC):
@@ -40,18 +48,21 @@ class Engine(ABC):
     """The ranks that hold this stage."""
 
     def __init__(self, model: StagedModel, layout: Layout, on_progress: Callable[[], None]) -> None:
-        self.layout, self.device = layout, model.device
+        self._model, self.layout, self.device = model, layout, model.device
         self.loss_scale = LossScale.for_dtype(model.dtype)
         self.clock = BusyClock(model.device)
+        self.computed_tokens = 0
+        """Of this replica's latest pass: with padding, and with a shared prefix once."""
         self.counters: Counter[str] = Counter()
         """The trainer's running totals, which are kept here to be saved and restored with the rest."""
         self._on_progress = on_progress
 
     @abstractmethod
-    def train(self, work: Pass, lr: float) -> Update: ...
+    def train(self, micro_batches: Sequence[MicroBatch], loss: LossFunction, lr: float) -> Update:
+        """One update. The micro-batches are those of all replicas."""
 
     @abstractmethod
-    def infer(self, work: Pass) -> None:
+    def infer(self, micro_batches: Sequence[MicroBatch], loss: LossFunction) -> None:
         """Forward passes only, without dropout."""
 
     @abstractmethod
@@ -91,13 +102,17 @@ class Engine(ABC):
         dist.all_reduce(joined, group=self.replica_group)
         return joined
 
-    def _own_batches(self, work: Pass) -> list[TokenBatch]:
-        """This replica's share, filled up so that all replicas make the same calls."""
-        count, replicas = len(work.micro_batches), self.layout.replicas
+    def _begin_pass(self, micro_batches: Sequence[MicroBatch]) -> list[tuple[MicroBatch, TokenBatch]]:
+        """This replica's share with its tensors, filled up so that all replicas make the same calls."""
+        self.clock.reset()
+        count, replicas = len(micro_batches), self.layout.replicas
         slots = slots_for(-(-count // replicas), self.layout.stages, self.layout.schedule) * replicas
-        filled = [*work.micro_batches, *[MicroBatch()] * (slots - count)]
+        # A filler has the others' settings, so that all ranks use the same adapter and take the same statistics.
+        filled = [*micro_batches, *[replace(micro_batches[0], rows=(), place=(0, 0))] * (slots - count)]
         own = assign_micro_batches([micro_batch.tokens for micro_batch in filled], replicas)[self.replica]
-        return [work.collate(filled[index]) for index in own]
+        batches = [(filled[index], self._model.collate(filled[index])) for index in own]
+        self.computed_tokens = sum(batch.input_ids.numel() for micro_batch, batch in batches if micro_batch.rows)
+        return batches
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -8,25 +8,37 @@ from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any, ClassVar
 
 import torch
-from deepspeed.pipe import PipelineModule
+from deepspeed.pipe import LayerSpec, PipelineModule
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.pipe import schedule
 from deepspeed.runtime.pipe.dualpipev import DualPipeVEngine, DualPipeVModule
 from deepspeed.runtime.pipe.engine import TRAIN_BATCH_TIMER, PipelineEngine
 from deepspeed.runtime.pipe.topology import ProcessTopology
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
-from torch import Tensor
+from torch import Tensor, nn
 
+from lorapipe.core.batch import MicroBatch
 from lorapipe.core.layout import Layout
-from lorapipe.core.stages import Activations, StagedModel
+from lorapipe.core.stages import Activations, LossFunction, StagedModel
 from lorapipe.core.token_batch import TokenBatch
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine.layer_runner import LayerRunner
 
-Loss = Callable[[Any, TokenBatch], Tensor]
+Batches = list[tuple[MicroBatch, TokenBatch]]
 
 REDUCED_AT_ONCE = 50_000_000
 """Gradient elements that are copied into one buffer to be averaged over the replicas."""
+
+
+class _LayerSpec(LayerSpec):
+    """DeepSpeed builds only the specs of this rank's stage, so only their weights are loaded."""
+
+    def __init__(self, model: StagedModel, index: int) -> None:
+        super().__init__(nn.Module)
+        self._model, self._index = model, index
+
+    def build(self, log: bool = False) -> nn.Module:
+        return self._model.build_layer(self._index)
 
 
 class StageModule(PipelineModule):
@@ -42,9 +54,10 @@ class StageModule(PipelineModule):
         self._stdout = sys.stdout
         sizes = {"pipe": layout.stages, "data": layout.replicas}
         axes = ["data", "pipe"] if column_major else ["pipe", "data"]
+        specs = [_LayerSpec(model, index) for index in range(layout.pipeline_layers)]
         with redirect_stdout(io.StringIO()):  # DeepSpeed prints its settings.
             topology = ProcessTopology(axes, [sizes[axis] for axis in axes])
-            super().__init__(model.layer_specs(), topology=topology, dynamic_shape=layout.schedule == "1f1b")
+            super().__init__(specs, topology=topology, dynamic_shape=layout.schedule == "1f1b")
 
     def _partition_layers(self, method: str) -> None:
         self.parts = self._layout.bounds
@@ -62,21 +75,23 @@ class StageModule(PipelineModule):
     def needs_output_gradient(self) -> bool:
         return self.model.first_trainable_layer < self._local_stop
 
-    def feed(self, batches: list[TokenBatch], loss: Loss) -> None:
-        self._batches, self._loss, self._done = batches, loss, [0, 0]
+    def feed(self, batches: Batches, loss: LossFunction, loss_factor: float = 1.0) -> None:
+        self._batches, self._loss, self._loss_factor, self._done = batches, loss, loss_factor, [0, 0]
 
     def empty_inputs(self, index: int | None = None) -> Activations:
         """For a micro-batch, by default the next."""
-        return self.model.empty_activations(self._batches[self._done[self.active_phase] if index is None else index])
+        _, batch = self._batches[self._done[self.active_phase] if index is None else index]
+        return self.model.empty_activations(batch)
 
     def forward(self, inputs: Activations) -> Activations | Tensor:
-        batch = self._batches[self._done[self.active_phase]]
+        micro_batch, batch = self._batches[self._done[self.active_phase]]
         self._done[self.active_phase] += 1
-        outputs = inputs if self.needs_input_gradient else tuple(tensor.detach() for tensor in inputs)
+        batch = self.model.with_rotary_tables(batch)
+        outputs: Any = inputs if self.needs_input_gradient else tuple(tensor.detach() for tensor in inputs)
         for index, layer in enumerate(self.forward_funcs, self._local_start):
             outputs = self._runner(layer, index, outputs, batch)
         if self._local_stop == self.parts[-1]:
-            return self._loss(outputs, batch)
+            return self._loss(outputs, micro_batch) * self._loss_factor
         return tuple(tensor.contiguous() for tensor in outputs)
 
 
@@ -112,16 +127,15 @@ class StageEngine(PipelineEngine):
         # Each stage is fed its own micro-batches, but DeepSpeed still asks the outer two for something to load.
         self._placeholders = itertools.repeat(((torch.zeros(1, device=self.device),), None))
 
-    def train_on(self, batches: list[TokenBatch], loss: Loss) -> None:
+    def train_on(self, batches: Batches, loss: LossFunction, loss_scale: float) -> None:
         """One update from the sum of `loss` over all replicas' micro-batches."""
         count = len(batches) * self.dp_world_size
         self.set_train_batch_size(count)
-        # DeepSpeed takes the mean over micro-batches and replicas.
-        self.module.feed(batches, lambda predictions, batch: loss(predictions, batch) * count)
+        self.module.feed(batches, loss, loss_scale * count)  # DeepSpeed takes the mean over micro-batches and replicas.
         self.train_batch(self._placeholders)
         self.timers(TRAIN_BATCH_TIMER).reset()
 
-    def run_forward(self, batches: list[TokenBatch], loss: Loss) -> None:
+    def run_forward(self, batches: Batches, loss: LossFunction) -> None:
         self.set_train_batch_size(len(batches) * self.dp_world_size)
         self.module.feed(batches, loss)
         self.eval_batch(self._placeholders, reduce_output=None, bcast_loss=False)

@@ -25,7 +25,7 @@ class LayerRunner:
     def __call__(self, layer: nn.Module, index: int, activations: Activations, batch: TokenBatch) -> Any:
         def forward(*inputs: Tensor) -> Any:
             # The masks then depend on neither the layout nor a restart, and a recomputation draws the same ones.
-            _generator(batch.device).manual_seed(derive_seed(self.config.seed, index, *batch.source.place))
+            _generator(batch.device).manual_seed(derive_seed(self.config.seed, index, *batch.place))
             return layer(inputs, batch)
 
         if not (torch.is_grad_enabled() and index >= self.first_trainable_layer and self.layout.recomputes(index)):

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from lorapipe.core.batch import DEFAULT_ADAPTER
 from lorapipe.errors import UserError
 from lorapipe.merge.deltas import Delta
-from lorapipe.models.lora.linear import ADAPTER
 from lorapipe.models.lora.peft_config import ADAPTER_FILE, PEFT_PREFIX
 from lorapipe.models.lora.trainable import add_adapters
 from lorapipe.models.skeleton import Skeleton
 
-_WRAPPERS = re.compile(rf"\.(base_layer|modules_to_save\.{ADAPTER})(?=\.|$)")
+_WRAPPERS = re.compile(rf"\.(base_layer|modules_to_save\.{DEFAULT_ADAPTER})(?=\.|$)")
 _WHOLE_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|lm_head)(\.base_layer)?\.weight$")
 
 
@@ -49,10 +49,10 @@ class Adapter:
         lora_config = copy.deepcopy(lora_config)
         lora_config.inference_mode, lora_config.init_lora_weights, lora_config.lora_dropout = False, True, 0.0
         lora_config.base_model_name_or_path = None  # Else PEFT warns of a base that has moved.
-        required = add_adapters(skeleton, lora_config)
+        required = add_adapters(skeleton, lora_config, DEFAULT_ADAPTER)
         # Beside what trained, PEFT saves embeddings that were resized or adapted, from inside their wrappers.
         adapted = skeleton.model.state_dict(keep_vars=True)
-        places = {name.replace(f".{ADAPTER}", ""): place for name, place in adapted.items()} | required
+        places = {name.replace(f".{DEFAULT_ADAPTER}", ""): place for name, place in adapted.items()} | required
         self._fill(places, _under_current_names(tensors, places, skeleton.model, lora_config), required)
 
         self.replacements = {
@@ -102,7 +102,7 @@ class Adapter:
     def _delta(self, name: str, layer: LoraLayer) -> tuple[str, Delta]:
         if getattr(layer.get_base_layer(), "groups", 1) > 1:
             raise UserError(f"The adapter on {name}, a grouped convolution, cannot be merged.")
-        return self._base_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"), Delta.of(layer)
+        return self._base_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"), Delta.of(layer, DEFAULT_ADAPTER)
 
     def _base_name(self, name: str) -> str:
         own_prefix, base_prefix = self._prefixes

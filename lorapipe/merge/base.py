@@ -11,9 +11,8 @@ from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
 from lorapipe.models.export import TRAINED_BASE
 from lorapipe.models.io.weights import PretrainedWeights
-from lorapipe.models.ops.experts import PROJECTIONS, is_experts
 from lorapipe.models.quantization.quantizer import Quantizer
-from lorapipe.models.skeleton import Skeleton
+from lorapipe.models.skeleton import PROJECTIONS, Skeleton, is_experts
 from lorapipe.saver.atomic import read_json
 
 
@@ -65,7 +64,7 @@ class DequantizedBase(Base):
         self._trained_dtype = getattr(torch, keys.model_weight_dtype or "float32")
         # On the kind of device that training would choose, since HQQ's search ends elsewhere on a CPU than on a GPU.
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._quantizer = Quantizer(keys, device, self._trained_dtype)
+        self._quantizer = Quantizer(keys.effective_quantization, device, self._trained_dtype)
 
     def under_adapter(self, name: str, weight: Tensor) -> Tensor:
         module_name, _, leaf = name.rpartition(".")

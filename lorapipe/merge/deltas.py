@@ -7,8 +7,8 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
 
-from lorapipe.models.lora.linear import ADAPTER, LowRank, low_rank_of
-from lorapipe.models.ops.experts import ExpertAdapters
+from lorapipe.models.lora.experts import ExpertAdapters
+from lorapipe.models.lora.linear import LowRank, low_rank_of
 
 ELEMENTS_AT_ONCE = 2**22
 """PEFT's own merge would hold several float32 copies of a whole embedding, or of all of a layer's experts."""
@@ -40,20 +40,20 @@ class Delta:
     """DoRA's norm for each output."""
 
     @classmethod
-    def of(cls, layer: LoraLayer) -> "Delta":
+    def of(cls, layer: LoraLayer, adapter: str) -> "Delta":
         if isinstance(layer, ParamWrapper):
             is_transposed = layer.get_param().ndim == 3 and getattr(layer.get_base_layer(), "is_transposed", False)
-            return cls(ExpertAdapters(layer).stacked(), is_transposed, None)
-        is_embedding = ADAPTER in layer.lora_embedding_A
+            return cls(ExpertAdapters(layer).stacked(adapter), is_transposed, None)
+        is_embedding = adapter in layer.lora_embedding_A
         if is_embedding:
-            down, up = layer.lora_embedding_A[ADAPTER], layer.lora_embedding_B[ADAPTER]
+            down, up = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
         else:
-            down, up, *_ = low_rank_of(layer)
+            down, up, *_ = low_rank_of(layer, adapter)
         return cls(
             # Flattened, a convolution is a matrix too.
-            LowRank(down.flatten(1)[None], up.flatten(1)[None], layer.scaling[ADAPTER]),
+            LowRank(down.flatten(1)[None], up.flatten(1)[None], layer.scaling[adapter]),
             is_embedding or getattr(layer, "fan_in_fan_out", False),
-            layer.lora_magnitude_vector[ADAPTER].weight.flatten() if layer.use_dora[ADAPTER] else None,
+            layer.lora_magnitude_vector[adapter].weight.flatten() if layer.use_dora[adapter] else None,
         )
 
     def added_to(self, weight: Tensor, dtype: torch.dtype, rounding: Rounding) -> Tensor:

@@ -31,21 +31,25 @@ NOTABLE_ROUNDING = 0.1
 
 
 def merge_adapter(
-    adapter_folder: Path,
-    target: Path,
+    adapter_folder: str | Path,
+    target: str | Path,
     *,
-    base_location: str | None = None,
+    base_location: str | Path | None = None,
     dequantized: bool = False,
     dtype: torch.dtype | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
 ) -> None:
     """Without `dtype`, each weight keeps the dtype that it has in the base model."""
-    target = target.resolve()
+    if not (isinstance(adapter_folder, str | os.PathLike) and isinstance(target, str | os.PathLike)):
+        raise UserError(f"merge_adapter takes two folders, and got {adapter_folder!r} and {target!r}.")
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise UserError(f"dtype must be a floating torch dtype, such as torch.bfloat16, and is {dtype!r}.")
+    adapter_folder, target = Path(adapter_folder), Path(target).resolve()
     _require_free(target)
     lora_config = read_lora_config(adapter_folder)
     if lora_config.task_type not in (None, "CAUSAL_LM"):
         raise UserError(f"{adapter_folder} is an adapter for {lora_config.task_type}, not for a causal language model.")
-    location = base_location or lora_config.base_model_name_or_path
+    location = str(base_location) if base_location else lora_config.base_model_name_or_path
     if not location:
         raise UserError(f"{adapter_folder} does not say which model it was trained on. Name that with --base.")
     revision = lora_config.revision if location == lora_config.base_model_name_or_path else None

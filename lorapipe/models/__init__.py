@@ -1,4 +1,4 @@
-"""Transformers' models as pipeline layers: loading, quantization, adapters, attention and objectives."""
+"""Transformers' models as pipeline layers: loading, quantization, adapters and attention."""
 
 from lorapipe.models.export import ModelExport
 from lorapipe.models.factory import check_model, open_model

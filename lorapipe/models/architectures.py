@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lorapipe.models.pipe import ARCHITECTURES as ARCHITECTURES
 from lorapipe.models.pipe import CausalLMPipe
 
 MULTIMODAL_TYPES = ("gemma3", "mistral3", "qwen3_5")
@@ -61,6 +62,3 @@ class GemmaForCausalLMPipe(CausalLMPipe):
         if cap is None or self.skeleton.is_multimodal:  # There Transformers ignores the text model's cap.
             return logits
         return torch.tanh(logits / cap) * cap
-
-
-ARCHITECTURES = {model_type: pipe for pipe in CausalLMPipe.__subclasses__() for model_type in pipe.model_types}

@@ -31,8 +31,8 @@ class ModelExport:
         self._model, self._trained_weights, self._ranks = model, trained_weights, ranks
         self._model_config = copy.deepcopy(model.exported_config)
         self._model_config.architectures = [type(model.skeleton.model).__name__]
-        if windows := model.config.sliding_window:
-            _record_window(self._model_config.get_text_config(), windows if isinstance(windows, int) else max(windows))
+        if window := model.config.attention_window():
+            _record_window(self._model_config.get_text_config(), window)
 
     @property
     def is_adapter(self) -> bool:
@@ -52,14 +52,17 @@ class ModelExport:
             for_inference = copy.deepcopy(lora_config)
             for_inference.inference_mode = True
             for_inference.save_pretrained(str(folder))
-            keys = config.model_dump(mode="json", include={"load_in_4bit", "quantization"})
-            keys["model_weight_dtype"] = str(self._model.dtype).removeprefix("torch.")
+            keys = {
+                "load_in_4bit": config.load_in_4bit,
+                "quantization": self._model.quantization.model_dump(mode="json"),
+                "model_weight_dtype": str(self._model.dtype).removeprefix("torch."),
+            }
             (folder / TRAINED_BASE).write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
         changes = config.rope_scaling, config.rope_theta, config.max_position_embeddings, config.sliding_window
         if lora_config is None or any(changes) or self._model.has_new_rows:
             self._model_config.save_pretrained(folder)
         for name in GENERATION_AND_PROCESSOR_FILES:
-            if path := find_model_file(config.model, name, config.model_revision):
+            if path := find_model_file(config.model, name, config.revision):
                 shutil.copyfile(path, folder / name)
 
     def _adapter_tensors(self) -> Iterator[tuple[str, Tensor]]:

@@ -19,17 +19,29 @@ logger = logging.getLogger(__name__)
 
 def check_model(config: Config) -> None:
     """Refuse an unknown architecture, before the data is tokenized for it."""
-    _pipe_class(config, read_model_config(config.model, config.model_revision))
+    _pipe_class(config, read_model_config(config.model, config.revision))
 
 
 def open_model(
-    config: Config, device: torch.device, *, tokenizer_size: int = 0, special_tokens: Mapping[int, str] | None = None
+    config: Config,
+    device: torch.device,
+    *,
+    tokenizer_size: int = 0,
+    longest_sequence: int = 0,
+    special_tokens: Mapping[int, str] | None = None,
 ) -> CausalLMPipe:
-    model_config = read_model_config(config.model, config.model_revision)
+    model_config = read_model_config(config.model, config.revision)
     pipe_class = _pipe_class(config, model_config)
-    if saved_quantization := vars(model_config).pop("quantization_config", None):
-        config = _with_saved_quantization(config, saved_quantization)
-    return pipe_class(config, model_config, device, tokenizer_size=tokenizer_size, special_tokens=special_tokens)
+    saved = vars(model_config).pop("quantization_config", None)
+    return pipe_class(
+        config,
+        model_config,
+        device,
+        quantization=_saved_quantization(config, saved) if saved else None,
+        tokenizer_size=tokenizer_size,
+        longest_sequence=longest_sequence,
+        special_tokens=special_tokens,
+    )
 
 
 def _pipe_class(config: Config, model_config: PreTrainedConfig) -> type[CausalLMPipe]:
@@ -37,16 +49,16 @@ def _pipe_class(config: Config, model_config: PreTrainedConfig) -> type[CausalLM
     if text_type not in ARCHITECTURES or model_config.model_type not in (text_type, *MULTIMODAL_TYPES):
         raise UserError(
             f"model = '{config.model}' is of the type '{model_config.model_type}', which lorapipe does not know. "
-            f"It knows {', '.join(sorted({*ARCHITECTURES, *MULTIMODAL_TYPES}))}. docs/models.md shows how to add one."
+            f"It knows {', '.join(sorted({*ARCHITECTURES, *MULTIMODAL_TYPES}))}. docs/python.md shows how to add one."
         )
     return ARCHITECTURES[text_type]
 
 
-def _with_saved_quantization(config: Config, saved: dict[str, Any]) -> Config:
+def _saved_quantization(config: Config, saved: dict[str, Any]) -> Quantization | None:
     method = saved.get("quant_method", "bitsandbytes")
     if method == "mxfp4":
         logger.info("The checkpoint's MXFP4 experts are expanded as they load, and then quantized as the config says.")
-        return config
+        return None
     if method != "bitsandbytes":
         raise UserError(
             f"model = '{config.model}' was quantized with {method}, which lorapipe cannot read. "
@@ -63,4 +75,4 @@ def _with_saved_quantization(config: Config, saved: dict[str, Any]) -> Config:
     settings = asked.model_copy(update={key: saved[key] for key in kept if key in saved})
     if config.bnb and any(getattr(settings, key) != getattr(asked, key) for key in ("bits", *kept[2:])):
         logger.warning("The model is already quantized, so its own settings apply instead of [quantization.bnb].")
-    return config.model_copy(update={"quantization": Quantization(bnb=settings)})
+    return Quantization(bnb=settings)

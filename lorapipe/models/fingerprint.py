@@ -1,14 +1,15 @@
-"""A name for the function that a model computes before its first update."""
+"""A digest of the function that a model computes before its first update."""
 
 import hashlib
 from pathlib import Path
 
+from lorapipe.config.sources.plugins import plugin_sources
 from lorapipe.models.pipe import CausalLMPipe
 
 _KEYS = {"quantization", "load_in_4bit", "attn_implementation", "rope_scaling", "add_tokens", "from_scratch"}
 
 
-def starting_point(model: CausalLMPipe) -> str:
+def model_fingerprint(model: CausalLMPipe) -> str:
     """New adapters add nothing at first, so their rank and seed have no part in it."""
     config = model.config
     facts = [
@@ -16,9 +17,10 @@ def starting_point(model: CausalLMPipe) -> str:
         # Trained modules are not quantized, and not always held in the model's dtype.
         sorted(name for name in model.trainable.parameters if ".lora_" not in name),
         model.exported_config.to_json_string(use_diff=False),
-        config.model_revision,
+        config.revision,
         (model.device.type, str(model.dtype), config.lora_weight_dtype),
         [_files(Path(folder)) for folder in (config.model, config.init_adapter) if folder],
+        *plugin_sources(config.plugins),
     ]
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 

@@ -8,7 +8,21 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
-from lorapipe.models.ops.experts import is_experts
+PROJECTIONS = ("gate_up_proj", "down_proj")
+_NAMES_ON_DISK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+
+
+def aliases(module_name: str) -> list[str]:
+    """The names that a config may give a module: experts also answer to those that their matrices have on disk."""
+    parent, _, leaf = module_name.rpartition(".")
+    on_disk = _NAMES_ON_DISK.get(leaf, ()) if parent.endswith(".experts") else ()
+    return [module_name, *(f"{parent}.{name}" for name in on_disk)]
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Transformers keeps a layer's experts as two 3-D parameters."""
+    own = dict(module.named_parameters(recurse=False))
+    return all(name in own and own[name].ndim == 3 for name in PROJECTIONS)
 
 
 class Skeleton:
@@ -64,6 +78,11 @@ class Skeleton:
 
     def is_router(self, name: str) -> bool:
         return name in self.router_names
+
+    def routers_in(self, index: int) -> list[str]:
+        """Their paths within that decoder layer."""
+        prefix = f"{self.layer_name(index)}."
+        return [name.removeprefix(prefix) for name in self.router_names if name.startswith(prefix)]
 
     def text_modules(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.model.named_modules() if self.is_text(name)}

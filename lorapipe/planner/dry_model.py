@@ -10,15 +10,15 @@ from torch.nn.attention.varlen import varlen_attn
 
 from lorapipe.config import Config
 from lorapipe.core.layout import Layout
+from lorapipe.core.stages import Predictions
 from lorapipe.core.token_batch import TokenBatch, collate
 from lorapipe.distributed.logging_setup import muted
 from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
-from lorapipe.models.layers import Predictions
 from lorapipe.models.ops.attention import Scoring, SpanAttention, flash_can_run
 from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight
-from lorapipe.models.quantization.quantizer import Quantizer, hqq_settings
+from lorapipe.models.quantization.quantizer import hqq_settings
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import BatchShape
@@ -62,9 +62,11 @@ class BatchBytes:
 class DryModel:
     """Layers are numbered as in the pipeline. Only the first of each kind is built, and each figure is taken once."""
 
-    def __init__(self, config: Config, hardware: Hardware, tokenizer_size: int = 0) -> None:
+    def __init__(self, config: Config, hardware: Hardware, tokenizer_size: int = 0, longest_sequence: int = 0) -> None:
         with muted():  # The real model gives the notices.
-            self.model = model = open_model(_for_dry_run(config, hardware), META, tokenizer_size=tokenizer_size)
+            self.model = model = open_model(
+                _for_dry_run(config, hardware), META, tokenizer_size=tokenizer_size, longest_sequence=longest_sequence
+            )
         if model.attention.use_sdpa:
             has_flash = hardware.has_flash and config.attn_implementation != "sdpa"
             flash = varlen_attn if has_flash and flash_can_run(model.dtype, model.head_size) else None
@@ -76,8 +78,7 @@ class DryModel:
         firsts: dict[Hashable, int] = {}
         self.kinds = tuple(firsts.setdefault(self._kind(index), index) for index in range(self.layer_count + 2))
         """For each layer, the first one like it."""
-        specs = model.layer_specs()
-        self._layers = {index: specs[index].build().train() for index in firsts.values()}
+        self._layers = {index: model.build_layer(index).train() for index in firsts.values()}
         self.weights = {index: _weights_of(layer) for index, layer in self._layers.items()}
         embedding, head = (set(self._layers[index].parameters()) for index in (0, self.layer_count + 1))
         self.tied = _weights_of(nn.ParameterList(embedding & head))
@@ -108,11 +109,10 @@ class DryModel:
 
     def _trace(self, index: int, shape: BatchShape, recomputed: bool, logged: bool) -> Passes:
         model, layer = self.model, self._layers[index]
-        batch = replace(self._batch(shape)[0], wants_statistics=logged)
+        batch = self._batch(shape)[0]._replace(wants_statistics=logged)
         layout = Layout((self.layer_count,), (self.layer_count * recomputed,), replicas=1)
         runner = LayerRunner(model.config, layout, self.first_trainable_layer)
         model.loader.prefetcher.prefetch([weight for weight in _stored(layer) if isinstance(weight, HostWeight)])
-        self._rotary_tables(batch)  # Made now, so that they are not counted against this layer.
         with Trace(self.speeds, batch.spans) as trace:
             needs_gradient = index > self.first_trainable_layer and torch.is_grad_enabled()
             inputs = model.empty_activations(batch) if index else ()
@@ -134,27 +134,21 @@ class DryModel:
     def _batch(self, shape: BatchShape) -> tuple[TokenBatch, BatchBytes]:
         if shape not in self._batches:
             model = self.model
-            windows = model.config.sliding_window
-            window = max(windows) if isinstance(windows, tuple) else windows
-            batch = collate(
-                shape.micro_batch(), META, packed=model.packs_rows, share_prefixes=shape.shared > 0, window=window
-            )
-            tables = self._rotary_tables(batch)
-            indices = [value for value in (*vars(batch).values(), *vars(batch.spans).values()) if _is_meta(value)]
+            micro_batch = replace(shape.micro_batch(), window=model.config.attention_window())
+            batch = collate(micro_batch, META, packed=model.packs_rows, share_prefixes=shape.shared > 0)
+            batch = model.with_rotary_tables(batch)
+            tables = {table for pair in batch.rotary_tables.values() for table in pair}
+            indices = [value for value in (*batch, *batch.spans) if isinstance(value, Tensor) and value.is_meta]
             sizes = BatchBytes(_bytes(model.empty_activations(batch)), _bytes(indices), _bytes(tables))
             self._batches[shape] = batch, sizes
         return self._batches[shape]
-
-    def _rotary_tables(self, batch: TokenBatch) -> list[Tensor]:
-        layer_types = set(getattr(self.model.text_config, "layer_types", None) or [None])
-        return list({table for layer_type in layer_types for table in self.model.rope.tables(batch, layer_type)})
 
     def _kind(self, index: int) -> Hashable:
         """All that can make one layer's costs differ from another's."""
         if not 0 < index < self.layer_count:  # The last decoder layer works for the trained tokens only.
             return index
         model, first = self.model, self.first_trainable_layer
-        quantizer, hqq = Quantizer(model.config, META, model.dtype), model.config.quantization.hqq
+        quantizer, hqq = model.quantizer, model.quantization.hqq
         parts = []
         for name, parameter in model.skeleton.decoder.layers[index - 1].named_parameters():
             origin = model.trainable.origins.get(parameter, "").removesuffix(".weight")
@@ -226,12 +220,7 @@ def _weights_of(layer: nn.Module) -> Weights:
 def _stored(layer: nn.Module) -> Iterator[FrozenWeight]:
     for module in layer.modules():
         for value in vars(module).values():
-            if module is not layer:  # Which lists its offloaded weights a second time.
-                yield from (v for v in (value if isinstance(value, list) else [value]) if isinstance(v, FrozenWeight))
-
-
-def _is_meta(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_meta
+            yield from (v for v in (value if isinstance(value, list) else [value]) if isinstance(v, FrozenWeight))
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

@@ -6,8 +6,26 @@ from functools import cache
 from itertools import permutations
 from typing import Any
 
+from lorapipe.config import Config
+from lorapipe.errors import UserError
+
 StageCost = Callable[[int, int, int], float]
 """Of a stage, by its index, its first decoder layer and the one after its last. Infinite where they do not fit."""
+
+
+def check_stage_layers(config: Config, layer_count: int) -> None:
+    if (given := config.stage_layers) and (sum(given) != layer_count or 0 in given[1:-1]):
+        raise UserError(
+            f"stage_layers = {list(given)} must add up to the model's {layer_count} layers, "
+            "with at least one on each stage between the first and the last."
+        )
+
+
+def too_many_stages(config: Config, layer_count: int) -> UserError:
+    schedule = " under DualPipeV" * (config.pipeline_schedule == "dualpipev")
+    return UserError(
+        f"pipeline_stages = {config.pipeline_stages} is too many{schedule} for a model of {layer_count} layers."
+    )
 
 
 def balance(layer_count: int, stages: int, cost: StageCost) -> tuple[int, ...] | None:

@@ -7,8 +7,7 @@ from itertools import accumulate, cycle, islice, pairwise
 from typing import TypeVar
 
 from lorapipe.core.layout import Layout, assign_micro_batches
-from lorapipe.errors import UserError
-from lorapipe.planner.partition import balance, improve
+from lorapipe.planner.partition import balance, check_stage_layers, improve
 from lorapipe.planner.simulation import Simulation, simulate
 from lorapipe.planner.stage_costs import Chunk, StageCosts, StageLoad
 
@@ -85,12 +84,8 @@ def best_plan(costs: StageCosts, *, roomiest: bool = False) -> Plan | None:
     `roomiest` asks for the latter in any case. None when the model has too few layers for so many stages.
     """
     layer_count = costs.dry.layer_count
+    check_stage_layers(costs.config, layer_count)
     if given := costs.config.stage_layers:
-        if sum(given) != layer_count or 0 in given[1:-1]:
-            raise UserError(
-                f"stage_layers = {list(given)} must add up to the model's {layer_count} layers, "
-                "with at least one on each stage between the first and the last."
-            )
         return Plan(costs, given)
     if costs.chunk_count == 1:
         return Plan(costs, (layer_count,))

@@ -1,15 +1,17 @@
 """Choosing among the layouts that a config leaves open."""
 
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from lorapipe.config import Config
 from lorapipe.core.layout import Schedule
 from lorapipe.dataloader import PipelineDataLoader, PreparedData, RowSet
-from lorapipe.errors import UserError
+from lorapipe.errors import LorapipeError
 from lorapipe.models import CausalLMPipe
 from lorapipe.planner.dry_model import DryModel
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.optimizer_costs import OptimizerCosts
+from lorapipe.planner.partition import too_many_stages
 from lorapipe.planner.plan import Plan, best_plan
 from lorapipe.planner.stage_costs import StageCosts
 from lorapipe.planner.workload import Workload
@@ -22,15 +24,29 @@ SHORTEST_CHUNK_SECONDS = 0.02
 """Below this, DualPipeV's second round of messages costs more than the simulation knows of."""
 
 
-def make_loader(
-    config: Config, model: CausalLMPipe, data: PreparedData, rows: RowSet, micro_batches_per_step: int
-) -> PipelineDataLoader:
+class TracingError(LorapipeError):
+    """The model does something that cannot be done without its weights, such as branching on a value."""
+
+
+@contextmanager
+def tracing_errors() -> Iterator[None]:
+    """A layer can fail in any way on the meta device, and still train."""
+    try:
+        yield
+    except LorapipeError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise TracingError(f"The planner cannot trace this model: {type(error).__name__}: {cause}") from error
+
+
+def make_loader(config: Config, model: CausalLMPipe, rows: RowSet, micro_batches_per_step: int) -> PipelineDataLoader:
     return PipelineDataLoader(
         rows,
         config,
         micro_batches_per_step=micro_batches_per_step,
         packed=model.packs_rows,
-        share_prefixes=model.shares_prefixes(data.longest_sequence),
+        share_prefixes=model.shares_prefixes,
     )
 
 
@@ -52,11 +68,7 @@ class Planner:
             if is_wanted and (plan := best_plan(costs)):
                 plans.append(plan)
         if not plans:
-            schedule_note = " under DualPipeV" * (config.pipeline_schedule == "dualpipev")
-            raise UserError(
-                f"pipeline_stages = {config.pipeline_stages} is too many{schedule_note} for a model of "
-                f"{costs.dry.layer_count} layers."
-            )
+            raise too_many_stages(config, costs.dry.layer_count)
         fitting = [plan for plan in plans if plan.fits]
         if len(fitting) < 2:
             return min(plans, key=lambda plan: plan.fullness)
@@ -84,15 +96,13 @@ class Planner:
     def _dry_model(self, config: Config) -> DryModel:
         key = config.load_in_4bit, config.quantization.model_dump_json(), str(config.offload_mlp_to_cpu)
         if key not in self._dry_models:
-            self._dry_models[key] = DryModel(config, self.hardware, self._tokenizer_size)
+            self._dry_models[key] = DryModel(config, self.hardware, self._tokenizer_size, self._data.longest_sequence)
         return self._dry_models[key]
 
     def _workload(self, config: Config, dry: DryModel) -> Workload:
         key, data = (config.micro_batch_size_per_gpu, config.batch_size_tokens), self._data
         if key not in self._workloads:
-            train, *evals = (
-                make_loader(config, dry.model, data, rows, 1) for rows in (data.train, *data.evals.values())
-            )
+            train, *evals = (make_loader(config, dry.model, rows, 1) for rows in (data.train, *data.evals.values()))
             self._workloads[key] = Workload.of(train, evals)
         return self._workloads[key]
 

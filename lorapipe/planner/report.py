@@ -9,10 +9,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from lorapipe.planner.advice import Remedy, find_remedies, longest_sequence
 from lorapipe.planner.hardware import GIB
 from lorapipe.planner.plan import Plan
 from lorapipe.planner.planner import Planner
+from lorapipe.planner.remedies import Remedy, find_remedies, longest_sequence
 from lorapipe.planner.stage_costs import Memory, StageLoad
 
 BAR_WIDTH = 50
@@ -85,7 +85,7 @@ class Report:
         costs, largest = self.plan.costs, self.plan.costs.workload.largest
         dtype = str(costs.dry.model.dtype).removeprefix("torch.")
         return (
-            f"{costs.config.model} in {dtype}{', quantized' * costs.dry.model.config.is_quantized}: "
+            f"{costs.config.model} in {dtype}{', quantized' * costs.dry.model.quantization.is_on}: "
             f"{_count(costs.stages, 'stage')} x {_count(costs.replicas, 'replica')} on "
             f"{'GPUs' if costs.devices[0].is_gpu else 'the CPU'}, {costs.schedule}.\nEach replica runs "
             f"{_count(costs.micro_batches, 'micro-batch', 'es')} a step, of up to {largest.tokens:,} tokens."
@@ -108,7 +108,7 @@ class Report:
         for part, (letter, colour) in PARTS.items():
             add_sizes(Text.assemble((letter, colour), f" {part}"), [getattr(load.memory, part) for load in loads])
         add_sizes("peak", [load.memory.total for load in loads], style="bold", end_section=True)
-        add_sizes("GPU", [device.memory for device in plan.costs.devices])
+        add_sizes("memory", [device.memory for device in plan.costs.devices])
         add_sizes("reserved", [device.memory - device.room for device in plan.costs.devices])
         add_sizes("headroom", [load.room - load.memory.total for load in loads], style="bold")
         table.add_row("idle", *(f"{share:.0%}" for share in plan.simulation.idle_shares))

@@ -24,7 +24,9 @@ class Trace(TorchDispatchMode):
 
     def __init__(self, speeds: Speeds, spans: Spans | None = None, device_type: str = "meta") -> None:
         super().__init__()
-        self._speeds, self._spans, self._device_type = speeds, spans, device_type
+        self._speeds, self._device_type = speeds, device_type
+        lengths = zip(spans.query_lengths.tolist(), spans.key_lengths.tolist(), strict=True) if spans else ()
+        self._attended_pairs = sum(queries * (keys - queries / 2) for queries, keys in lengths)
         self.live = self._peak = 0
         self._seconds = 0.0
 
@@ -71,9 +73,8 @@ class Trace(TorchDispatchMode):
         if "_varlen_attn" in name or "flash_attention_for_cpu" in name:
             is_backward = name.endswith("backward")
             query, key = args[is_backward], args[is_backward + 1]
-            if "varlen" in name and self._spans:
-                lengths = zip(self._spans.query_lengths, self._spans.key_lengths, strict=True)
-                reach = sum(own * (keys - own / 2) for own, keys in lengths) / len(query)
+            if "varlen" in name:
+                reach = self._attended_pairs / len(query)
                 window = next((value[0] for value in args if isinstance(value, list) and value[0] >= 0), reach)
                 reach = min(reach, window)
             else:

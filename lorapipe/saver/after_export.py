@@ -9,6 +9,7 @@ import subprocess
 from collections import deque
 from pathlib import Path
 
+from lorapipe.distributed.outcome import OUTCOME_VARIABLE
 from lorapipe.errors import UserError
 from lorapipe.saver.exports import read_export
 
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 # A command that inherited these would take itself for one of the run's ranks.
 LAUNCHER_VARIABLE = re.compile(
     r"((LOCAL|GROUP|ROLE|CROSS)_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+    f"|{OUTCOME_VARIABLE}"
 )
 
 

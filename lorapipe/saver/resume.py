@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorapipe.config import Config
+from lorapipe.config.schema.table import OnResume
 from lorapipe.core.batch import Position
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
@@ -20,7 +21,7 @@ from lorapipe.saver.checkpoints import (
     peek_progress,
 )
 from lorapipe.saver.exports import FINAL, read_export
-from lorapipe.saver.resume_policy import Change, Kind, compare, kind_of, recipe_digest, settings, weight_fingerprints
+from lorapipe.saver.resume_policy import Change, compare, policy_for, recipe_digest, settings, weight_fingerprints
 from lorapipe.saver.run_folder import RESOLVED_CONFIG, last_started, list_runs, lock_run_folder
 
 logger = logging.getLogger(__name__)
@@ -196,16 +197,16 @@ def _check_changes(
 def _objection(
     change: Change, config: Config, saved: Progress, weights: dict[str, str], data_fingerprint: str
 ) -> str | None:
-    match kind_of(change, config):
-        case Kind.FIXED:
+    match policy_for(change, config):
+        case OnResume.FIXED:
             return "fixed for the length of a run"
-        case Kind.WEIGHTS if saved.weight_fingerprints.get(change.key, "") != weights.get(change.key):
+        case OnResume.WEIGHTS if saved.weight_fingerprints.get(change.key, "") != weights.get(change.key):
             return "only the same weights may move to another folder"
-        case Kind.DATA if saved.data_fingerprint != data_fingerprint:
+        case OnResume.DATA if saved.data_fingerprint != data_fingerprint:
             return "it changes the training rows"
-        case Kind.OPTIMIZER if config.load_optimizer_states:
+        case OnResume.OPTIMIZER if config.load_optimizer_states:
             return "the saved optimizer state does not fit; load_optimizer_states = false drops it"
-        case Kind.PLAN if saved.position.offset:
+        case OnResume.PLAN if saved.position.offset:
             return "may change only at an epoch's end; gradient_accumulation_steps may change now"
     return None
 

@@ -1,85 +1,39 @@
-"""What a resumed run may change in its config, and what it may not."""
+"""Comparing a config with the one that a run was saved under, by the resume policy of each key."""
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from lorapipe.config import Config
+from lorapipe.config.schema.table import OnResume
 
 
-class Kind(Enum):
-    FREE = auto()
-    """Changes where and how the run is computed, watched or saved, and not what it learns."""
-    EVAL = auto()
-    """Changes what the eval loss measures, so the best loss starts afresh."""
-    RECIPE = auto()
-    """Changes the steps to come."""
-    OBJECTIVE = auto()
-    """Both of the last two."""
-    OPTIMIZER = auto()
-    """Changes the form of the optimizer's state, so it needs `load_optimizer_states = false`."""
-    PLAN = auto()
-    """Changes an epoch's list of micro-batches, so it may change only between epochs."""
-    DATA = auto()
-    """May change as long as the rows come out the same, as when a file has moved."""
-    WEIGHTS = auto()
-    """May change as long as the weights that it points to are the same."""
-    FIXED = auto()
-    """Changes what the saved weights mean."""
+def _policies(table: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, OnResume]]:
+    """A table that has a policy of its own stands for all of its keys."""
+    for name, key in table.model_fields.items():
+        if policy := next((item for item in key.metadata if isinstance(item, OnResume)), None):
+            yield prefix + name, policy
+            continue
+        inner = next(iter(get_args(key.annotation)), key.annotation)
+        if not (isinstance(inner, type) and issubclass(inner, BaseModel)):
+            raise TypeError(f"The key {prefix}{name} needs an OnResume in its annotation.")
+        yield from _policies(inner, f"{prefix}{name}.")
 
 
-_KEYS = {
-    Kind.FREE: """
-        trust_remote_code attn_implementation cache_dir
-        pipeline_stages stage_layers use_column_major_topology pipeline_schedule zero_stage gpu_memory_gib
-        check_memory timeout_seconds activation_checkpointing offload_mlp_to_cpu
-        run_name eval_steps eval_before_first_step eval_after_last_step eval_gradient_accumulation_steps
-        logging_steps steps_per_print wandb
-        output_dir save_steps save_every_n_epochs save_dtype checkpoint_on_save save_checkpoint_on_epoch_end
-        checkpoint_steps checkpoint_every_n_minutes keep_states resume_from_checkpoint load_optimizer_states
-        hub after_export
-        quantization.bnb.bnb_4bit_compute_dtype quantization.bnb.bnb_4bit_quant_storage
-        quantization.hqq.compute_dtype quantization.hqq.view_as_float
-        quantization.hqq.quant_zero quantization.hqq.quant_scale
-    """,
-    Kind.EVAL: "eval_datasets eval_max_rows",
-    Kind.RECIPE: """
-        epochs max_steps gradient_accumulation_steps global_batch_size gradient_clipping
-        lr_scheduler warmup_steps warmup_ratio lr_decay_steps lr_polynomial_power lr_step_factor force_constant_lr
-        optimizer.lr optimizer.lr_min optimizer.beta1 optimizer.beta2 optimizer.eps optimizer.weight_decay
-        optimizer.use_loraplus optimizer.loraplus_lr_ratio
-        model_weight_dtype lora_dropout scale_weight_norms sliding_window
-    """,
-    Kind.OBJECTIVE: """
-        loss_reduction loss_type focal_loss_gamma load_balancing_loss_coef rl.dpo_beta rl.orpo_lambda
-    """,
-    Kind.OPTIMIZER: "optimizer.type optimizer.kahan_sum lora_weight_dtype",
-    Kind.PLAN: "micro_batch_size_per_gpu batch_size_tokens group_by_length sample_packing share_prefixes",
-    Kind.DATA: """
-        datasets dataset_combination_mode dataset_interleave_stopping_strategy
-        chat_template chat_template_date tokenizer
-    """,
-    Kind.WEIGHTS: "model init_adapter",
-    Kind.FIXED: """
-        model_revision seed rl.method
-        lora_rank lora_alpha target_modules layers_to_transform use_dora use_rslora modules_to_save
-        full_fine_tune from_scratch add_tokens rope_scaling rope_theta max_position_embeddings
-        load_in_4bit quantization.bnb.load_in_4bit quantization.bnb.load_in_8bit quantization.bnb.bnb_4bit_quant_type
-        quantization.bnb.bnb_4bit_use_double_quant quantization.bnb.llm_int8_threshold
-        quantization.bnb.llm_int8_skip_modules quantization.bnb.llm_int8_enable_fp32_cpu_offload
-        quantization.bnb.llm_int8_has_fp16_weight
-        quantization.hqq.nbits quantization.hqq.group_size quantization.hqq.axis quantization.hqq.skip_modules
-        quantization.hqq.dynamic_config
-    """,
-}
-KINDS = {key: kind for kind, keys in _KEYS.items() for key in keys.split()}
-"""A dotted key stands for one value of a table, and a plain key for all that is under it."""
+_POLICIES = dict(_policies(Config))
+_FIRST_RL_KEYS = ("dpo_beta", "orpo_lambda")
+"""Stored runs recorded both under either method, and their digests must not change."""
+
+
+def policy_of(key: str) -> OnResume:
+    """The keys that the schema does not have are those of an objective."""
+    return _POLICIES.get(key, OnResume.OBJECTIVE)
 
 
 @dataclass(frozen=True)
@@ -107,36 +61,38 @@ def settings(config: Config) -> dict[str, Any]:
             "modules_to_save": sorted(config.modules_to_save),
         }
     )
-    return {key: _plain(config.lookup(key)) for key in KINDS}
+    rl_keys = (*_FIRST_RL_KEYS, *(type(config.objective).model_fields if config.rl else ()))
+    values = {key: config.lookup(key) for key in _POLICIES}
+    return _plain(values | {f"rl.{name}": getattr(config.rl, name, None) for name in rl_keys})
 
 
 def compare(saved: dict[str, Any], current: dict[str, Any]) -> list[Change]:
     """A key that is newer than the saved settings had its default then."""
     before = _defaults() | saved
-    return [Change(key, before[key], after) for key, after in current.items() if before[key] != after]
+    return [Change(key, before.get(key), after) for key, after in current.items() if before.get(key) != after]
 
 
-def kind_of(change: Change, config: Config) -> Kind:
-    """The key's kind, where the rest of the config does not make it stricter or milder."""
+def policy_for(change: Change, config: Config) -> OnResume:
+    """The key's policy, where the rest of the config does not make it stricter or milder."""
     if change.key == "model_weight_dtype" and config.full_fine_tune:
-        return Kind.OPTIMIZER
+        return OnResume.OPTIMIZER
     if change.key == "micro_batch_size_per_gpu" and config.batch_size_tokens:
-        return Kind.RECIPE
+        return OnResume.RECIPE
     rows_go_alone = config.micro_batch_size_per_gpu == 1 and not config.batch_size_tokens
     if change.key in ("sample_packing", "share_prefixes") and rows_go_alone:
-        return Kind.RECIPE
-    return KINDS[change.key]
+        return OnResume.RECIPE
+    return policy_of(change.key)
 
 
 def recipe_digest(config: Config, data_fingerprint: str, weights: dict[str, str]) -> str:
     """Equal for two configs that train the same model, wherever their files lie."""
-    kinds = set(Kind) - {Kind.FREE, Kind.EVAL, Kind.DATA}
-    return _digest(config.model_copy(update=weights), kinds, data_fingerprint)
+    policies = set(OnResume) - {OnResume.FREE, OnResume.EVAL, OnResume.DATA}
+    return _digest(config.model_copy(update=weights), policies, data_fingerprint)
 
 
 def eval_digest(config: Config) -> str:
     """Equal for two configs of one run whose eval losses can be compared."""
-    return _digest(config, {Kind.EVAL, Kind.OBJECTIVE})
+    return _digest(config, {OnResume.EVAL, OnResume.OBJECTIVE})
 
 
 def weight_fingerprints(config: Config) -> dict[str, str]:
@@ -158,9 +114,9 @@ def _samples(path: Path, count: int = 256, length: int = 64) -> bytes:
     return b"".join(samples)
 
 
-def _digest(config: Config, kinds: set[Kind], *more: str) -> str:
+def _digest(config: Config, policies: set[OnResume], *more: str) -> str:
     # Defaults are left out, so that a new key does not change the digest of an old run.
-    chosen = {change.key: change.after for change in compare({}, settings(config)) if KINDS[change.key] in kinds}
+    chosen = {change.key: change.after for change in compare({}, settings(config)) if policy_of(change.key) in policies}
     return hashlib.sha256(json.dumps([chosen, more], sort_keys=True).encode()).hexdigest()[:16]
 
 

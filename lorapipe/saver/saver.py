@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from lorapipe.config import Config, ConfigSource
+from lorapipe.config.schema.table import OnResume
 from lorapipe.core.batch import Position, Step
 from lorapipe.core.state import Exportable, TrainingState
 from lorapipe.distributed.ranks import Ranks
@@ -43,6 +44,8 @@ class Saver:
     """
 
     folder: Path
+    has_stopped = False
+    """Whether the run was asked to stop, and its state has been saved for that."""
 
     def __init__(
         self,
@@ -108,6 +111,21 @@ class Saver:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def restore(self) -> Position:
+        """Load the checkpoint that the run resumes from, if any, and return where it goes on. Call this first."""
+        checkpoint = self._resume.checkpoint if self._resume else None
+        if checkpoint:
+            self._load(checkpoint)
+            self._on_main(self._prune_checkpoints)
+        self._progress.best_loss = self._on_main(self._best_loss_so_far)
+        self._sizes = disk_space.estimate_sizes(self._config, self._state, self._exporter.model, self._ranks)
+        self._on_main(self._check_disk_and_hub)
+        if checkpoint:
+            due = checkpoint.progress.exports_due
+            self._try_exports(self._on_main(lambda: [name for name in due if not self._has_export(name)]))
+        self._restart_timer()
+        return self.position
+
     def note_eval(self, step_number: int, losses: dict[str, float]) -> None:
         """Take a step's eval losses, by set. `after_step` exports the model if their mean is the best so far."""
         self._note_metrics({f"eval/{name}/loss": loss for name, loss in losses.items()})
@@ -119,8 +137,8 @@ class Saver:
             if step_number == self.position.step > 0:
                 self._try_exports([BEST])
 
-    def after_step(self, step: Step, scalars: dict[str, float]) -> bool:
-        """Save what is due. True when the run must stop, its state saved."""
+    def after_step(self, step: Step, scalars: dict[str, float]) -> None:
+        """Save what is due."""
         self._progress.position = step.end
         self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_METRICS if name in scalars})
         by_rank = self._ranks.gather(self._own_requests())
@@ -137,11 +155,10 @@ class Saver:
         self._try_exports(exports)
 
         # After the last step, finishing is as quick as stopping.
-        if step.is_last or not (is_saved and self._quits_once_saved):
-            return False
-        self._wait_while(self._commands.advance)
-        logger.info(f"Stopped after step {step.number}. Add --resume_from_checkpoint to go on.")
-        return True
+        if is_saved and self._quits_once_saved and not step.is_last:
+            self._wait_while(self._commands.advance)
+            logger.info(f"Stopped after step {step.number}. Add --resume_from_checkpoint to go on.")
+            self.has_stopped = True
 
     def finish(self) -> None:
         """Write `final/`, upload it if asked, and wait for `after_export`."""
@@ -165,18 +182,6 @@ class Saver:
         self._cleanup.callback(self._commands.abandon)
         self._commands.take_up_notes()
 
-        checkpoint = self._resume.checkpoint if self._resume else None
-        if checkpoint:
-            self._restore(checkpoint)
-            self._on_main(self._prune_checkpoints)
-        self._progress.best_loss = self._on_main(self._best_loss_so_far)
-        self._sizes = disk_space.estimate_sizes(self._config, self._state, self._exporter.model, self._ranks)
-        self._on_main(self._foresee_trouble)
-        if checkpoint:
-            due = checkpoint.progress.exports_due
-            self._try_exports(self._on_main(lambda: [name for name in due if not self._has_export(name)]))
-        self._wind_timer()
-
     def _open_folder(self) -> Path:
         check_command(self._config.after_export)
         resume = self._resume
@@ -198,14 +203,12 @@ class Saver:
         record_start(folder, self._source.text, record)
         return folder
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _load(self, checkpoint: Checkpoint) -> None:
         restore(checkpoint, self._state, self._ranks, with_optimizer=self._config.load_optimizer_states)
         saved = checkpoint.progress
         self._progress.metrics = dict(saved.metrics)
-        kinds = {
-            resume_policy.KINDS[change.key] for change in resume_policy.compare(saved.settings, self._progress.settings)
-        }
-        if not kinds & {resume_policy.Kind.EVAL, resume_policy.Kind.OBJECTIVE}:
+        changes = resume_policy.compare(saved.settings, self._progress.settings)
+        if not {resume_policy.policy_of(change.key) for change in changes} & {OnResume.EVAL, OnResume.OBJECTIVE}:
             self._progress.best_loss = saved.best_loss
         for key, now in self._progress.model_dump(mode="json")["resolved"].items():
             if saved.resolved.get(key, now) != now:
@@ -217,7 +220,7 @@ class Saver:
         losses = [self._progress.best_loss, export.best_loss if export else None]
         return min((loss for loss in losses if loss is not None), default=None)
 
-    def _foresee_trouble(self) -> None:
+    def _check_disk_and_hub(self) -> None:
         if not self._has_export(FINAL):
             disk_space.require_room(self.folder / FINAL, self._sizes.export)
             disk_space.warn_if_room_is_short(self.folder, self._sizes, self._config.keep_states)
@@ -235,7 +238,7 @@ class Saver:
         for name in requests.files:
             (self.folder / name).unlink(missing_ok=True)
 
-    def _wind_timer(self) -> None:
+    def _restart_timer(self) -> None:
         self._checkpoint_deadline = time.monotonic() + schedule.seconds_between_checkpoints(self._config)
 
     def _try_checkpoint(self, step: Step, exports: list[str], requests: Requests) -> bool:
@@ -262,7 +265,7 @@ class Saver:
         self._has_missed_checkpoint = False
         self._sizes.checkpoint = self._on_main(lambda: disk_space.folder_size(target))
         self._on_main(self._prune_checkpoints)
-        self._wind_timer()
+        self._restart_timer()
         return True
 
     def _try_exports(self, names: list[str]) -> None:

@@ -1,44 +1,98 @@
-"""Fitting the model and the data to the ranks: the layout, and the loaders that go with it."""
+"""Building a run's parts from its config. Every function that takes the ranks is collective."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from lorapipe.config import Config
+from lorapipe.config import Config, ConfigSource
+from lorapipe.core.batch import Position
 from lorapipe.core.layout import Layout
-from lorapipe.dataloader import PipelineDataLoader, PreparedData
+from lorapipe.core.pretrained import find_commit
+from lorapipe.dataloader import (
+    PLAN_VERSION,
+    PipelineDataLoader,
+    PreparedData,
+    load_tokenizer,
+    prepare_data,
+    print_summary,
+)
+from lorapipe.distributed.context import RankContext
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.errors import UserError
-from lorapipe.models import CausalLMPipe
-from lorapipe.planner import Device, Hardware, Planner, Report, make_loader
-from lorapipe.planner.report import shortfall
-from lorapipe.trainer.memory import Forecast, MemoryWatch
+from lorapipe.engine import LrSchedule, make_engine, start_device
+from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
+from lorapipe.planner import Device, Hardware, advise, make_loader
+from lorapipe.reporting import Reporter
+from lorapipe.saver import Saver, find_resume, saved_commit
+from lorapipe.trainer.evaluator import Evaluator
+from lorapipe.trainer.memory import MemoryWatch
+from lorapipe.trainer.metrics import MetricsReducer
+from lorapipe.trainer.reference_cache import compute_reference
+from lorapipe.trainer.run import Run
+from lorapipe.trainer.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
 
-def arrange(
-    config: Config, model: CausalLMPipe, data: PreparedData, ranks: Ranks, tokenizer_size: int
-) -> tuple[Layout, MemoryWatch]:
-    """Collective. Refuses a run that is predicted not to fit."""
-    ranks_on_machine = 1 + max(ranks.gather(ranks.local_rank))
-    devices = ranks.gather(Device.of(model.device, ranks_on_machine))
-    layout, forecasts = ranks.run_on_rank0(
-        lambda: _plan(config, data, Hardware.configured(devices, config), tokenizer_size)
-    )
-    return layout, MemoryWatch(config, forecasts[ranks.rank], model.device, ranks)
+def load_data(config: Config, ranks: Ranks) -> tuple[Config, Any, PreparedData]:
+    """The config pinned to one commit of its model, the tokenizer, and the tokenized rows."""
+    # A Hub branch may move at any time, and every file on every rank must come from one commit.
+    commit = ranks.run_on_rank0(lambda: saved_commit(config) or find_commit(config.model, config.model_revision))
+    config = config.pinned_to(commit)
+    with ranks.sync_errors():
+        check_model(config)
+        tokenizer = load_tokenizer(config)
+    return config, tokenizer, prepare_data(config, tokenizer, ranks)
 
 
-def _plan(config: Config, data: PreparedData, hardware: Hardware, tokenizer_size: int) -> tuple[Layout, list[Forecast]]:
-    planner = Planner(data, hardware, tokenizer_size)
-    plan = planner.plan(config)
-    if not plan.fits and config.check_memory:
-        lines = [*Report.of(planner, plan).verdict(), "To try it as it is, set check_memory = false."]
-        raise UserError("\n".join(lines))
-    if not plan.fits:
-        logger.warning("%s Going on, because check_memory = false.", shortfall(plan))
-    stages = hardware.stages_of_ranks(plan.costs.stages, config.use_column_major_topology)
-    return plan.layout, Forecast.for_ranks(plan, stages)
+@contextmanager
+def build_run(config: Config, source: ConfigSource, context: RankContext, *, quantiles: bool = True) -> Iterator[Run]:
+    """The run as it is before its first step, even if it is to resume. It holds its folder until the block ends."""
+    ranks = context.ranks
+    config, tokenizer, data = load_data(config, ranks)
+    resume = find_resume(config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
+    start = resume.position if resume else Position()
+
+    with ranks.sync_errors():
+        model = _open_model(config, tokenizer, data)
+    hardware = _find_hardware(config, model, ranks)
+    advice = ranks.run_on_rank0(lambda: advise(config, model, data, hardware, len(tokenizer)))
+    loader, eval_loaders = make_loaders(config, model, data, advice.layout)
+    if ranks.is_main:
+        print_summary(data, loader)
+    resolved = _describe(config, model, advice.layout)
+
+    stage = hardware.stages_of_ranks(advice.layout.stages, config.use_column_major_topology)[ranks.rank]
+    context.name_stage(stage)
+    memory = MemoryWatch(config, stage, advice.forecasts, model.device, ranks)
+    with memory.explaining():
+        engine = make_engine(model, advice.layout, config, ranks, context.progress)
+        reference = compute_reference(config, model, engine, ranks, loader.steps(start), eval_loaders.values())
+
+    total_steps = loader.total_steps(start)
+    reducer = MetricsReducer(engine, ranks, model.text_config.vocab_size, quantiles)
+    lr_schedule = LrSchedule(config, total_steps, loader.steps_per_epoch)
+    train_step = TrainStep(config, engine, ranks, lr_schedule, reference, reducer)
+    evaluator = Evaluator(config, engine, eval_loaders, reference, reducer)
+    evaluator.warn_if_costly(loader, total_steps)
+    with Saver(
+        config,
+        ranks,
+        source=source,
+        state=engine,
+        model=ModelExport(model, engine.weights, ranks),
+        tokenizer=tokenizer,
+        stop_token_ids=data.stop_token_ids,
+        data_fingerprint=data.fingerprint,
+        plan_version=PLAN_VERSION,
+        resume=resume,
+        stop_requested=context.stop_requested,
+        heartbeat=context.progress,
+        resolved=resolved,
+    ) as saver:
+        reporter = Reporter(config, saver.folder, is_main=ranks.is_main, start_step=start.step, total_steps=total_steps)
+        yield Run(config, context, loader, train_step, evaluator, saver, reporter, memory)
 
 
 def make_loaders(
@@ -48,19 +102,34 @@ def make_loaders(
     # Without a backward pass nothing piles up, so a long stretch costs no memory and keeps all stages busy.
     eval_stretch = (config.eval_gradient_accumulation_steps or 16 * layout.stages) * layout.replicas
     return (
-        make_loader(config, model, data, data.train, config.micro_batches_per_step(layout.replicas)),
-        {name: make_loader(config, model, data, rows, eval_stretch) for name, rows in data.evals.items()},
+        make_loader(config, model, data.train, config.micro_batches_per_step(layout.replicas)),
+        {name: make_loader(config, model, rows, eval_stretch) for name, rows in data.evals.items()},
     )
 
 
-def describe(model: CausalLMPipe, layout: Layout) -> dict[str, Any]:
+def _open_model(config: Config, tokenizer: Any, data: PreparedData) -> CausalLMPipe:
+    return open_model(
+        config,
+        start_device(),
+        tokenizer_size=len(tokenizer),
+        longest_sequence=data.longest_sequence,
+        special_tokens={token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids},
+    )
+
+
+def _find_hardware(config: Config, model: CausalLMPipe, ranks: Ranks) -> Hardware:
+    ranks_on_machine = 1 + max(ranks.gather(ranks.local_rank))
+    return Hardware.configured(ranks.gather(Device.of(model.device, ranks_on_machine)), config)
+
+
+def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, Any]:
     """Say what is about to be loaded, and return the same facts for the run folder."""
     trainable = sum(parameter.numel() for parameter in set(model.trainable.parameters.values()))
     dtype = str(model.dtype).removeprefix("torch.")
     logger.info(
         "Loading %s in %s on %s: layers %s by %s, %d replica%s, %s; %s parameters train.",
-        model.config.model,
-        dtype + (", quantized," if model.config.is_quantized else ""),
+        config.model,
+        dtype + (", quantized," if model.quantization.is_on else ""),
         model.device.type.upper(),
         " + ".join(map(str, layout.stage_layers)),
         "chunk (DualPipeV)" if layout.schedule == "dualpipev" else "stage",
@@ -69,12 +138,12 @@ def describe(model: CausalLMPipe, layout: Layout) -> dict[str, Any]:
         model.attention.name,
         f"{trainable:,}",
     )
-    if model.config.activation_checkpointing == "auto":
+    if config.activation_checkpointing == "auto":
         logger.info("Recomputing %s of those layers.", " + ".join(map(str, layout.recomputed_layers)))
     return {
         **asdict(layout),
         "pipeline_stages": layout.stages,
-        "model_revision": model.config.model_revision,
+        "model_revision": config.revision,
         "model_weight_dtype": dtype,
         "attention": model.attention.name,
         "trainable_parameters": trainable,

@@ -1,9 +1,8 @@
 """Holding the plan's prediction against the run: after the first step, and when memory runs out."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
@@ -11,47 +10,35 @@ from lorapipe.config import Config
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine.usage import peak_memory_bytes
 from lorapipe.errors import LorapipeError
-from lorapipe.planner import Plan
+from lorapipe.planner import Forecast
 from lorapipe.planner.report import show_bytes
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """One stage's, in bytes."""
-
-    stage: int
-    peak: float
-    first_step_peak: float
-    device: float
-
-    @classmethod
-    def for_ranks(cls, plan: Plan, stages_of_ranks: list[int]) -> list["Forecast"]:
-        loads, devices = plan.loads, plan.costs.devices
-        return [cls(s, loads[s].memory.total, loads[s].first_step_peak, devices[s].memory) for s in stages_of_ranks]
-
-
 class MemoryWatch:
     """Made before any weight is loaded."""
 
-    def __init__(self, config: Config, forecast: Forecast, device: torch.device, ranks: Ranks) -> None:
-        self._config, self._forecast, self._device, self._ranks = config, forecast, device, ranks
+    def __init__(
+        self, config: Config, stage: int, forecasts: Sequence[Forecast], device: torch.device, ranks: Ranks
+    ) -> None:
+        """There is a forecast for each stage, or none at all."""
+        self._config, self._stage, self._forecasts, self._device, self._ranks = config, stage, forecasts, device, ranks
         # A CPU tells only the process's peak, most of which is the libraries.
         self._before = 0 if device.type == "cuda" else peak_memory_bytes(device)
 
     def compare(self, has_optimizer_state: bool) -> None:
         """Collective, after the first step that this process runs."""
-        measured = self._ranks.gather((self._forecast, peak_memory_bytes(self._device) - self._before))
+        if not self._forecasts:
+            return
+        measured = self._ranks.gather((self._stage, peak_memory_bytes(self._device) - self._before))
         meaning = "of tensors" if self._device.type == "cuda" else "as the growth of the whole process"
         lines = [f"Peak memory so far, predicted of tensors and measured {meaning}:"]
-        for forecast in sorted({forecast for forecast, _ in measured}, key=lambda forecast: forecast.stage):
-            peak = max(peak for own, peak in measured if own == forecast)
+        for stage, forecast in enumerate(self._forecasts):
+            peak = max(peak for own, peak in measured if own == stage)
             predicted = forecast.peak if has_optimizer_state else forecast.first_step_peak
             later = f"; {show_bytes(forecast.peak)} predicted from step 2" * (predicted < 0.99 * forecast.peak)
-            lines.append(
-                f"  stage {forecast.stage}: predicted {show_bytes(predicted)}, measured {show_bytes(peak)}{later}"
-            )
+            lines.append(f"  stage {stage}: predicted {show_bytes(predicted)}, measured {show_bytes(peak)}{later}")
         logger.info("\n".join(lines))
 
     @contextmanager
@@ -67,15 +54,14 @@ class MemoryWatch:
             raise
 
     def _explanation(self, error: BaseException) -> str:
-        config, forecast = self._config, self._forecast
-        changes = []
+        config, changes = self._config, []
         is_planned = config.activation_checkpointing == "auto" or (
             config.pipeline_stages != 1 and not config.stage_layers
         )
         if is_planned:
             changes.append("plan for less memory on this GPU with gpu_memory_gib")
         if config.stage_layers and len(config.stage_layers) > 1:
-            changes.append(f"give stage {forecast.stage} fewer stage_layers")
+            changes.append(f"give stage {self._stage} fewer stage_layers")
         if config.activation_checkpointing not in ("cpu", "unsloth"):
             stronger = "'cpu'" if config.activation_checkpointing is True else "true"
             changes.append(f"set activation_checkpointing = {stronger}")
@@ -84,9 +70,10 @@ class MemoryWatch:
         changes.append("lower sequence_len")
         if not config.full_fine_tune and config.zero_stage < 3 and not config.is_quantized:
             changes.append("set load_in_4bit = true")
-        return (
-            f"Stage {forecast.stage} (rank {self._ranks.rank}) ran out of memory. It was predicted to need "
-            f"{show_bytes(forecast.peak)} of {show_bytes(forecast.device)}.\n"
-            f"See that nothing else is using the memory. Or {'; or '.join(changes)}. `lorapipe plan` shows what each "
-            f"change saves.\n{str(error).strip().partition(chr(10))[0]}"
-        ).rstrip()
+        lines = [f"Stage {self._stage} (rank {self._ranks.rank}) ran out of memory."]
+        lines.append(f"See that nothing else is using the memory. Or {'; or '.join(changes)}.")
+        if self._forecasts:
+            forecast = self._forecasts[self._stage]
+            lines[0] += f" It was predicted to need {show_bytes(forecast.peak)} of {show_bytes(forecast.capacity)}."
+            lines[1] += " `lorapipe plan` shows what each change saves."
+        return "\n".join([*lines, *str(error).strip().splitlines()[:1]])

@@ -1,25 +1,54 @@
-"""From the metrics of each token, pair and micro-batch to the metrics of a step or an eval set."""
+"""From the values of each token, pair and micro-batch to the metrics of a step or an eval set."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lorapipe.core.state import Histogram, Metrics
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.engine import Engine
 from lorapipe.models.ops.head import CROSS_ENTROPY, ENTROPY, HIDDEN_NORM, TARGET_RANK
+from lorapipe.trainer.loss import STATISTICS, StepLoss
 
 QUANTILES = (*(tenth / 10 for tenth in range(1, 10)), *(hundredth / 100 for hundredth in range(95, 100)), 0.999)
-STATISTICS = "statistics"
 HISTOGRAM_BINS = 40
 
 
-def summarize(figures: dict[str, Tensor], *, vocab_size: int, sum_loss: bool, quantiles: bool) -> Metrics:
+@dataclass(frozen=True)
+class MetricsReducer:
+    engine: Engine
+    ranks: Ranks
+    vocab_size: int
+    quantiles: bool
+
+    def reduce(self, losses: Sequence[StepLoss], *, sum_loss: bool = False) -> Metrics:
+        """Over all replicas' shares of these passes. Collective, and the same on every rank."""
+        names = dict.fromkeys(name for loss in losses for name in loss.values)
+        if self.engine.layout.replicas > 1:
+            # A replica that had only fillers has not seen the objective's metrics.
+            names = dict.fromkeys(name for share in self.ranks.gather(names) for name in share)
+        metrics = None
+        if self.engine.has_head:
+            values = {name: self._join(name, losses) for name in names}
+            if self.engine.replica == 0:
+                divisor = 1 if sum_loss else max(1, sum(loss.count for loss in losses))
+                metrics = summarize(values, divisor, self.vocab_size, self.quantiles)
+        return next(filter(None, self.ranks.gather(metrics)))
+
+    def _join(self, name: str, losses: Sequence[StepLoss]) -> Tensor:
+        pieces = [piece for loss in losses for piece in loss.values.get(name, ())]
+        return self.engine.join_replicas(torch.cat(pieces) if pieces else torch.empty(0, device=self.engine.device))
+
+
+def summarize(values: dict[str, Tensor], loss_divisor: int, vocab_size: int, quantiles: bool) -> Metrics:
     """Reduces on the device, and reads the results back in one go."""
-    scalars = {name: values.double().mean() for name, values in figures.items() if name != STATISTICS and len(values)}
-    if sum_loss or not len(figures["loss"]):
-        scalars["loss"] = figures["loss"].double().sum()
+    scalars = {name: each.double().mean() for name, each in values.items() if name != STATISTICS and len(each)}
+    scalars["loss"] = values["loss"].double().sum() / loss_divisor
     histograms = {}
-    statistics = figures.get(STATISTICS)
+    statistics = values.get(STATISTICS)
     if statistics is not None and len(statistics):
         scalars |= _token_metrics(statistics.double(), math.log(vocab_size), quantiles)
         histograms["log_loss_hist"] = histogram(statistics[:, CROSS_ENTROPY].clamp(min=1e-10).log())

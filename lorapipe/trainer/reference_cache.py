@@ -1,11 +1,11 @@
-"""DPO's reference: the log-probabilities that the model gave each pair at step 0, computed once and kept on disk."""
+"""The reference: the log-probabilities that the model gave each row at step 0, computed once and kept on disk."""
 
 import hashlib
 import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from pathlib import Path
 
@@ -15,83 +15,92 @@ from torch import Tensor
 from lorapipe.config import Config
 from lorapipe.core.batch import MicroBatch, Row, Step
 from lorapipe.core.cache_folder import cache_folder
-from lorapipe.core.token_batch import TokenBatch
+from lorapipe.core.stages import Predictions
 from lorapipe.dataloader import PipelineDataLoader
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import Engine
 from lorapipe.models import CausalLMPipe
-from lorapipe.models.fingerprint import starting_point
-from lorapipe.models.layers import Predictions
-from lorapipe.models.objectives import pair_sums
-from lorapipe.trainer.scoring import Scorer
+from lorapipe.models.fingerprint import model_fingerprint
+from lorapipe.objectives import RowKind, SequenceScores
 
 logger = logging.getLogger(__name__)
 
-Pair = tuple[float, float]
+LogProbs = dict[str, list[float]]
+"""Of each of a row's sequences, by the row's key."""
+
 MICRO_BATCHES_PER_RANK = 16
 """Between two writes to the cache, and so the most that an interruption loses."""
 
 
-class ReferenceCache:
-    def __init__(self, config: Config, model: CausalLMPipe, ranks: Ranks) -> None:
-        self._config, self._model, self._ranks = config, model, ranks
-        self._known: dict[str, Pair] = {}
+@dataclass(frozen=True)
+class Reference:
+    log_probs: LogProbs
 
-    def look_up(self, row: Row, window: int | None) -> Pair:
-        return self._known[_key(row, window)]
-
-    def fill(self, scorer: Scorer, engine: Engine, steps: Iterable[Step], evals: Iterable[PipelineDataLoader]) -> None:
-        """Compute what the steps to come and the eval sets need, and no earlier run has left."""
-        if self._config.rl is None or self._config.rl.method != "dpo":
-            return
-        name = self._ranks.run_on_rank0(lambda: starting_point(self._model))
-        path = cache_folder(self._config.cache_dir) / "reference" / f"{name}.jsonl"
-        self._known = self._ranks.run_on_rank0(lambda: _read(path))
-        needed = chain(
-            ((scorer.window(step.number), step) for step in steps),
-            ((scorer.window(None), stretch) for loader in evals for stretch in loader.one_pass()),
-        )
-        logger.info("Scoring the pairs with the model as it starts, which is DPO's reference.")
-        computed = 0
-        for window, group in groupby(self._missing(needed), key=lambda item: item[0]):
-            while stretch := [batch for _, batch in islice(group, MICRO_BATCHES_PER_RANK * self._ranks.world_size)]:
-                work = _ReferencePass(scorer, stretch, window)
-                engine.infer(work)
-                results = {key: pair for share in self._ranks.gather(work.results) for key, pair in share.items()}
-                self._known |= results
-                if self._ranks.is_main:
-                    _append(path, results)
-                computed += len(results)
-                logger.info("DPO reference: %d pairs computed.", computed)
-        if not computed:
-            logger.info("DPO reference: every pair was in the cache.")
-
-    def _missing(self, needed: Iterable[tuple[int | None, Step]]) -> Iterator[tuple[int | None, MicroBatch]]:
-        """The run's own micro-batches, so that before the first update the model and its reference round alike."""
-        seen = set(self._known)
-        for window, step in needed:
-            for micro_batch in step.micro_batches:
-                rows = {key: row for row in micro_batch.rows if (key := _key(row, window)) not in seen}
-                seen.update(rows)
-                if rows:
-                    yield window, replace(micro_batch, rows=tuple(rows.values()))
+    def look_up(self, micro_batch: MicroBatch) -> list[list[float]]:
+        return [self.log_probs[_key(row, micro_batch.window)] for row in micro_batch.rows]
 
 
-@dataclass
-class _ReferencePass:
-    scorer: Scorer
-    micro_batches: Sequence[MicroBatch]
-    window: int | None
-    results: dict[str, Pair] = field(default_factory=dict)
+def compute_reference(
+    config: Config,
+    model: CausalLMPipe,
+    engine: Engine,
+    ranks: Ranks,
+    steps: Iterable[Step],
+    evals: Iterable[PipelineDataLoader],
+) -> Reference | None:
+    """Score the rows of the steps and the eval sets that no earlier run has scored, if the objective needs that.
 
-    def collate(self, micro_batch: MicroBatch) -> TokenBatch:
-        return self.scorer.collate(micro_batch, self.window)
+    Collective. The weights must still be those of step 0.
+    """
+    objective = config.objective
+    if not objective.needs_reference:
+        return None
+    fingerprint = ranks.run_on_rank0(lambda: model_fingerprint(model))
+    path = cache_folder(config.cache_dir) / "reference" / f"{fingerprint}.jsonl"
+    known = ranks.run_on_rank0(lambda: _read(path))
+    needed = chain(
+        ((config.attention_window(step.number), step) for step in steps),
+        ((config.attention_window(), stretch) for loader in evals for stretch in loader.one_pass()),
+    )
+    name, row = type(objective).__name__, "pair" if objective.rows == RowKind.PAIRS else "row"
+    logger.info("Scoring the %ss with the model as it starts, which is %s's reference.", row, name)
+    computed = 0
+    for _, group in groupby(_missing(needed, known), key=lambda micro_batch: micro_batch.window):
+        while stretch := list(islice(group, MICRO_BATCHES_PER_RANK * ranks.world_size)):
+            scored = {key: value for share in ranks.gather(_score(engine, stretch)) for key, value in share.items()}
+            known |= scored
+            if ranks.is_main:
+                _append(path, scored)
+            computed += len(scored)
+            logger.info("%s reference: %d %ss computed.", name, computed, row)
+    if not computed:
+        logger.info("%s reference: every %s was in the cache.", name, row)
+    return Reference(known)
 
-    def loss(self, predictions: Predictions, batch: TokenBatch) -> Tensor:
-        sums = pair_sums(predictions.log_probs, batch)
-        for row, (chosen, rejected) in zip(batch.source.rows, sums.tolist(), strict=True):
-            self.results[_key(row, self.window)] = chosen, rejected
-        return sums.sum()
+
+def _missing(needed: Iterable[tuple[int | None, Step]], known: LogProbs) -> Iterator[MicroBatch]:
+    """The run's own micro-batches, so that before the first update the model and its reference round alike."""
+    seen = set(known)
+    for window, step in needed:
+        for micro_batch in step.micro_batches:
+            rows = {key: row for row in micro_batch.rows if (key := _key(row, window)) not in seen}
+            seen.update(rows)
+            if rows:
+                yield replace(micro_batch, rows=tuple(rows.values()), window=window)
+
+
+def _score(engine: Engine, micro_batches: Sequence[MicroBatch]) -> LogProbs:
+    """Only the ranks that hold the head get any, each for its replica's share."""
+    scored: LogProbs = {}
+
+    def keep(predictions: Predictions, micro_batch: MicroBatch) -> Tensor:
+        if rows := micro_batch.rows:
+            sums = SequenceScores(rows, predictions.log_probs).log_probs.view(len(rows), -1).tolist()
+            scored.update(zip((_key(row, micro_batch.window) for row in rows), sums, strict=True))
+        return predictions.log_probs.sum()
+
+    engine.infer(micro_batches, keep)
+    return scored
 
 
 def _key(row: Row, window: int | None) -> str:
@@ -102,19 +111,19 @@ def _key(row: Row, window: int | None) -> str:
     return digest.hexdigest()
 
 
-def _read(path: Path) -> dict[str, Pair]:
-    known: dict[str, Pair] = {}
+def _read(path: Path) -> LogProbs:
+    known: LogProbs = {}
     with suppress(FileNotFoundError):
         for line in path.read_bytes().splitlines():
             with suppress(ValueError):  # A line that an interruption cut off.
-                known |= {key: (chosen, rejected) for key, (chosen, rejected) in json.loads(line).items()}
+                known |= json.loads(line)
     return known
 
 
-def _append(path: Path, results: dict[str, Pair]) -> None:
+def _append(path: Path, scored: LogProbs) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a") as file:
-            file.write(f"\n{json.dumps(results)}\n")
+            file.write(f"\n{json.dumps(scored)}\n")
     except OSError as error:
-        logger.warning("Cannot write the DPO reference to %s, so a restart will compute it again: %s", path, error)
+        logger.warning("Cannot write the reference to %s, so a restart will compute it again: %s", path, error)

@@ -53,7 +53,9 @@ def test_help_and_version_import_nothing_slow(words, expected):
 
 
 def test_a_config_mistake_comes_before_any_heavy_import(config):
-    result, imported = run_listing_imports("train", "--config", config, "--set", "lora_rnak=8")
+    result, imported = run_listing_imports(
+        "train", "--config", config, "--set", "lora_rnak=8", "--set", "rl.method=dpo"
+    )
     assert result.returncode == 2
     assert "lora_rnak" in result.stderr
     assert "Traceback" not in result.stderr

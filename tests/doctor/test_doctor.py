@@ -46,7 +46,7 @@ def scale_gradients(factor):
     from lorapipe.engine.deepspeed_subclasses import StageEngine
 
     train_on = StageEngine.train_on
-    StageEngine.train_on = lambda engine, batches, loss: train_on(engine, batches, lambda *out: factor * loss(*out))
+    StageEngine.train_on = lambda engine, batches, loss, scale: train_on(engine, batches, loss, factor * scale)
 
 
 def test_a_wrong_gradient_scale_fails_in_either_precision(tmp_path):

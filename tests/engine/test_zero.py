@@ -146,14 +146,14 @@ def test_a_run_resumes_from_zero_into_a_pipeline_and_back(tied_llama, tmp_path):
 
 def spoil_first_loss():
     """On one rank, the loss is infinite though its gradients are not."""
-    from lorapipe.trainer.scoring import ScoredPass
+    from lorapipe.trainer.loss import StepLoss
 
-    loss, calls = ScoredPass.loss, itertools.count()
+    loss, calls = StepLoss.__call__, itertools.count()
 
     def spoiled(work, *outputs):
         return loss(work, *outputs) + (math.inf if next(calls) == 0 and os.environ["RANK"] == "1" else 0)
 
-    ScoredPass.loss = spoiled
+    StepLoss.__call__ = spoiled
 
 
 @pytest.mark.parametrize(("zero_stage", "keys"), [(2, {"full_fine_tune": True}), (3, {})], ids=["2, full", "3, LoRA"])
@@ -186,8 +186,8 @@ def count_whole_layers():
     storages = []
 
     def noting(method):
-        def noted(layer, *arguments):
-            result = method(layer, *arguments)
+        def noted(layer, *arguments, **options):
+            result = method(layer, *arguments, **options)
             if isinstance(layer, DecoderLayerPipe) and not layer.layer.mlp.up_proj.weight.is_meta:  # The planner's.
                 storages.append(StorageWeakRef(layer.layer.mlp.up_proj.weight.untyped_storage()))
             print(f"whole layers: {len({ref.cdata for ref in storages if not ref.expired()})}")

@@ -115,8 +115,10 @@ def test_norms_and_their_cap_are_those_of_the_whole_product(family, tmp_path):
     deltas = [m.get_delta_weight("default") for m in load_model(model, adapter).modules() if hasattr(m, "lora_A")]
     expected = torch.cat([delta.norm(dim=(-2, -1)).flatten() for delta in deltas]).sort().values
     cap, layers = expected.median().item(), WholeModel(model, init_adapter=adapter).layers
-    torch.testing.assert_close(torch.tensor(sorted(cap_adapter_norms(layers, cap))), expected)
-    torch.testing.assert_close(torch.tensor(sorted(cap_adapter_norms(layers, None))), expected.clamp(max=cap))
+    torch.testing.assert_close(torch.tensor(sorted(cap_adapter_norms(layers, "default", cap))), expected)
+    torch.testing.assert_close(
+        torch.tensor(sorted(cap_adapter_norms(layers, "default", None))), expected.clamp(max=cap)
+    )
 
 
 def test_full_fine_tuning_picks_parameters_by_substring(llama):

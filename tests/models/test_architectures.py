@@ -25,7 +25,8 @@ ROWS = make_rows()
 
 
 def test_the_table_covers_every_known_type():
-    assert set(FAMILIES) == {*ARCHITECTURES, *MULTIMODAL_TYPES}
+    built_in = [name for name, pipe in ARCHITECTURES.items() if pipe.__module__.startswith("lorapipe.")]
+    assert set(FAMILIES) == {*built_in, *MULTIMODAL_TYPES}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -54,7 +54,7 @@ def test_the_call_to_flash_attention_through_a_stand_in(keys, tmp_path, monkeypa
 
 def test_the_call_to_flash_attention_fits_torchs_own_signature():
     spans = collate(micro_batch_of(make_rows()), torch.device("meta"), share_prefixes=True).spans
-    query, key = (torch.empty(sum(spans.query_lengths), heads, 16, device="meta").bfloat16() for heads in (4, 2))
+    query, key = (torch.empty(int(spans.query_lengths.sum()), heads, 16, device="meta").bfloat16() for heads in (4, 2))
     assert SpanAttention(flash=varlen_attn)(query, key, key, spans, Scoring(0.25, window=5)).shape == query.shape
 
 

@@ -16,7 +16,7 @@ ROWS = make_rows((24, 9, 40))
 
 
 def host_weights(whole):
-    return [weight for layer in whole.layers[1:-1] for weight in layer._host_weights]
+    return [weight for layer in whole.layers[1:-1] if layer._prefetch for weight in layer._prefetch.args[0]]
 
 
 def operations(whole, rows):
@@ -114,7 +114,7 @@ def test_no_backward_pass_below_the_first_trainable_layer(llama):
     assert needs_gradient == [False] * 4 + [True]
 
 
-def test_recomputation_skips_each_layers_last_product(llama):
+def test_recomputation_skips_each_layers_last_matmul(llama):
     rows, keys = (
         [{"input_ids": [7] * 40, "labels": [7] * 40}],
         {"target_modules": ["q_proj", "down_proj"], "lora_rank": 1},

@@ -42,9 +42,9 @@ def edit_json(path, change):
 def test_a_layer_reads_its_own_tensors_and_no_others(llama, monkeypatch):
     keys, read_key = [], PretrainedWeights._read_key
     monkeypatch.setattr(PretrainedWeights, "_read_key", lambda source, key: keys.append(key) or read_key(source, key))
-    specs = open_model(make_config(llama, load_in_4bit=True), CPU).layer_specs()
+    model = open_model(make_config(llama, load_in_4bit=True), CPU)
     assert keys == []
-    specs[3].build()
+    model.build_layer(3)
     assert len(keys) == 9
     assert all(key.startswith("model.layers.2.") for key in keys)
 

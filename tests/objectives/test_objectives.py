@@ -87,13 +87,13 @@ def test_dpo_holds_the_model_to_what_it_was_at_step_0(whole_model, llama, adapte
     policy = load_model(run.folder / "step1") if whole_model else load_model(llama, run.folder / "step1")
     chosen, rejected = BETA * (reply_sums(policy) - reply_sums(start).detach())
     assert_matches(run, policy, -F.logsigmoid(chosen - rejected).mean(), step=2)
-    figures = {
+    metrics = {
         "chosen": chosen,
         "rejected": rejected,
         "margin": chosen - rejected,
         "accuracy": 1.0 * (chosen > rejected),
     }
-    for name, values in figures.items():
+    for name, values in metrics.items():
         assert run.series(f"train/reward_{name}")[1] == pytest.approx(values.mean().item(), abs=2e-5)
 
 

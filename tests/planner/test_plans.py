@@ -5,9 +5,9 @@ import pytest
 from lorapipe.core.token_batch import collate
 from lorapipe.errors import UserError
 from lorapipe.planner import Device, Hardware
-from lorapipe.planner.advice import changed
 from lorapipe.planner.dry_model import META, DryModel
 from lorapipe.planner.hardware import GIB
+from lorapipe.planner.remedies import changed
 from lorapipe.planner.workload import BatchShape
 from tests.planner.conftest import WIDE
 from tests.planner.models import dataset_of, save_shape
@@ -20,7 +20,7 @@ LAYER = 2 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 22528 + 2)
 PIPELINE = {"pipeline_stages": 2, "gradient_accumulation_steps": 8, "pipeline_schedule": "1f1b"}
 
 
-def on_cards(planner, config, sizes, **keys):
+def on_gpus(planner, config, sizes, **keys):
     planner.hardware = Hardware(tuple(Device(size * GIB) for size in sizes))
     return planner.plan(changed(config, keys))
 
@@ -30,7 +30,7 @@ def test_the_split_respects_each_gpu_and_counts_a_large_head(planner_for, wide):
     even = planner.plan(config)
     assert even.split[0] > even.split[1]  # The head takes the time of more than two layers.
     for sizes in (24, 16), (16, 24), (13, 24):
-        plan = on_cards(planner, config, sizes)
+        plan = on_gpus(planner, config, sizes)
         assert plan.fits
         assert plan.split[0] * LAYER < sizes[0] * GIB
         assert plan.split[1] * LAYER + TABLE < sizes[1] * GIB
@@ -38,7 +38,7 @@ def test_the_split_respects_each_gpu_and_counts_a_large_head(planner_for, wide):
         assert plan.loads[1].memory.head >= TABLE
         assert plan.host_bytes == TABLE  # The frozen embedding.
     assert plan.split[0] < even.split[0]
-    assert not on_cards(planner, config, (13, 24), stage_layers=even.split).fits
+    assert not on_gpus(planner, config, (13, 24), stage_layers=even.split).fits
 
 
 def test_a_trained_embedding_takes_room_on_the_first_gpu(planner_for, wide):
@@ -64,18 +64,18 @@ def test_auto_recomputes_the_fewest_layers_that_fit(planner_for, wide):
     planner, config = planner_for([80, 80], wide, **keys, **PIPELINE)
     assert planner.plan(config).layout.recomputed_layers == (0, 0)
 
-    plan = on_cards(planner, config, (16, 19.5))
+    plan = on_gpus(planner, config, (16, 19.5))
     assert plan.fits
     assert all(0 < count < 8 for count in plan.layout.recomputed_layers)
     for stage, (chunks, load) in enumerate(zip(plan.stage_chunks, plan.loads, strict=True)):
         assert plan.costs.load_with(stage, chunks, (load.recomputed[0] - 1,)).fullness > 1
-    assert plan.step_seconds < on_cards(planner, config, (16, 19.5), activation_checkpointing=True).step_seconds
+    assert plan.step_seconds < on_gpus(planner, config, (16, 19.5), activation_checkpointing=True).step_seconds
 
 
 def test_auto_takes_the_fewest_stages_that_fit(planner_for, wide):
     keys = PIPELINE | {"pipeline_stages": "auto", "activation_checkpointing": True, "lengths": [2048] * 8}
     planner, config = planner_for([80] * 4, wide, **keys)
-    layouts = [on_cards(planner, config, [size] * 4).layout for size in (80, 20, 12)]
+    layouts = [on_gpus(planner, config, [size] * 4).layout for size in (80, 20, 12)]
     assert [(layout.stages, layout.replicas) for layout in layouts] == [(1, 4), (2, 2), (4, 1)]
 
 
@@ -88,7 +88,7 @@ def test_auto_takes_dualpipev_where_it_is_faster_and_fits(planner_for, wide, lla
     assert folded.loads[0].memory.head >= TABLE
 
     assert (
-        on_cards(planner, config, [1.1 * max(load.memory.total for load in folded.loads) / GIB + 1] * 4).layout.schedule
+        on_gpus(planner, config, [1.1 * max(load.memory.total for load in folded.loads) / GIB + 1] * 4).layout.schedule
         == "1f1b"
     )
     planner.hardware = Hardware((Device(80 * GIB),) * 4)

@@ -7,9 +7,9 @@ from itertools import accumulate, pairwise, product
 import pytest
 
 from lorapipe.planner import Device, Hardware, Plan
-from lorapipe.planner.advice import changed
 from lorapipe.planner.hardware import GIB
 from lorapipe.planner.partition import balance, improve
+from lorapipe.planner.remedies import changed
 
 
 def all_splits(layers, stages):

@@ -1,17 +1,21 @@
-"""A run without a model: tensors that depend on every step taken, driven through the real Saver."""
+"""A run without a model: tensors that depend on every step taken, driven by the real loop and Saver."""
 
 import json
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import torch
 from safetensors.torch import load_file
 
 from lorapipe.config import Config, ConfigSource
 from lorapipe.core.batch import Position, Step
-from lorapipe.core.state import ParameterState
+from lorapipe.core.state import Metrics, ParameterState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.saver import Saver, find_resume
+from lorapipe.trainer import Run, train
 
 NAMES = [f"layers.{index}.weight" for index in range(3)]
 STEPS_PER_EPOCH = 4
@@ -65,6 +69,40 @@ class FakeTokenizer:
         (folder / "tokenizer.json").write_text("{}")
 
 
+class KilledError(Exception):
+    pass
+
+
+class FakeLoader:
+    """Steps without rows. After the step `killed_after` has been saved, the run gets no further."""
+
+    def __init__(self, config, killed_after):
+        self.last, self.killed_after = min(config.epochs * STEPS_PER_EPOCH, config.max_steps or 10**9), killed_after
+
+    def steps(self, start):
+        for number in range(start.step + 1, self.last + 1):
+            end = Position(number, *divmod(number, STEPS_PER_EPOCH))
+            yield Step((), end, number / STEPS_PER_EPOCH, number == self.last)
+            if number == self.killed_after:
+                raise KilledError
+
+
+@dataclass
+class FakeEvaluator:
+    losses: dict[int, float]
+    """By step."""
+    steps: list[int]
+
+    def is_due_first(self):
+        return 0 in self.losses
+
+    def is_due(self, step):
+        return step.number in self.losses
+
+    def run(self):
+        return {"held_out": Metrics({"loss": self.losses[self.steps[-1] if self.steps else 0]})}, 0.0
+
+
 @dataclass
 class Outcome:
     folder: Path
@@ -103,43 +141,41 @@ def run(
     names=NAMES,
     **keys,
 ):
-    """The trainer's loop. `evals` maps a step to its eval loss; `before_save(saver, model, step)` meddles."""
+    """`evals` maps a step to its eval loss; `before_save(saver, model, step)` meddles."""
     config = make_config(output_dir, **keys)
     identity = {"data_fingerprint": data, "plan_version": plan_version}
     resume = find_resume(config, ranks, **identity)
     model = FakeModel(ranks, not config.full_fine_tune, names)
-    evals, steps = evals or {}, []
-    last = min(config.epochs * STEPS_PER_EPOCH, config.max_steps or 10**9)
-    with Saver(
-        config,
-        ranks,
-        source=ConfigSource(Path("run.toml"), f"# epochs = {config.epochs}\n", ("seed=42",)),
-        state=model,
-        model=model,
-        tokenizer=FakeTokenizer(),
-        stop_token_ids=[7],
-        resume=resume,
-        stop_requested=lambda: signal_at in steps,
-        resolved={"stages": ranks.world_size},
-        **identity,
-    ) as saver:
-        outcome = Outcome(saver.folder, model, steps)
-        if saver.position.step == 0 and 0 in evals:
-            saver.note_eval(0, {"held_out": evals[0]})
-        for number in range(saver.position.step + 1, last + 1):
-            model.update(config.peak_lr)
-            steps.append(number)
-            if number in evals:
-                saver.note_eval(number, {"held_out": evals[number]})
-            if before_save:
-                before_save(saver, model, number)
-            end = Position(number, *divmod(number, STEPS_PER_EPOCH))
-            if saver.after_step(Step((), end, number / STEPS_PER_EPOCH, number == last), {"loss": 1 / number}):
-                return outcome
-            if number == killed_after:
-                return outcome
-        saver.finish()
-    return outcome
+    steps = []
+
+    def train_step(step, detailed):
+        model.update(config.peak_lr)
+        steps.append(step.number)
+        if before_save:
+            before_save(saver, model, step.number)
+        return Metrics({"loss": 1 / step.number})
+
+    with (
+        Saver(
+            config,
+            ranks,
+            source=ConfigSource(Path("run.toml"), f"# epochs = {config.epochs}\n", ("seed=42",)),
+            state=model,
+            model=model,
+            tokenizer=FakeTokenizer(),
+            stop_token_ids=[7],
+            resume=resume,
+            stop_requested=lambda: signal_at in steps,
+            resolved={"stages": ranks.world_size},
+            **identity,
+        ) as saver,
+        suppress(KilledError),
+    ):
+        reporter = MagicMock(**{"__exit__.return_value": False})
+        context, memory = SimpleNamespace(watching=nullcontext), MagicMock(explaining=nullcontext)
+        loader, evaluator = FakeLoader(config, killed_after), FakeEvaluator(evals or {}, steps)
+        train(Run(config, context, loader, train_step, evaluator, saver, reporter, memory))
+    return Outcome(saver.folder, model, steps)
 
 
 def resume(output_dir, folder=True, **keys):

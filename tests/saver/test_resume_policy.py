@@ -1,34 +1,28 @@
 import json
 import logging
 import shutil
-import typing
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
 
-from lorapipe.config import Config
+from lorapipe.config.schema.table import OnResume, Table
 from lorapipe.errors import UserError
-from lorapipe.saver.resume_policy import KINDS, compare, settings
+from lorapipe.saver.resume_policy import _policies, compare, settings
 from tests.saver.fakes import make_config, resume, run, snapshot
 
 
-def tables_in(annotation):
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return [annotation]
-    return [table for argument in typing.get_args(annotation) for table in tables_in(argument)]
+def test_a_key_without_a_resume_policy_is_refused():
+    class Inner(Table):
+        free: Annotated[int, OnResume.FREE] = 0
+        forgotten: int | None = None
 
+    class Outer(Table):
+        inner: Inner | None = None
 
-def keys_to_classify(table, prefix=""):
-    for name, field in table.model_fields.items():
-        inner = tables_in(field.annotation)
-        if inner and prefix + name not in KINDS:
-            yield from keys_to_classify(inner[0], f"{prefix}{name}.")
-        else:
-            yield prefix + name
-
-
-def test_every_key_says_whether_it_may_change_on_resume():
-    assert set(keys_to_classify(Config)) == set(KINDS), "Classify the key in lorapipe/saver/changes.py"
+    policies = _policies(Outer)
+    assert next(policies) == ("inner.free", OnResume.FREE)
+    with pytest.raises(TypeError, match=r"inner\.forgotten needs an OnResume"):
+        next(policies)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +77,7 @@ def test_what_may_change_is_reported(tmp_path, mid_epoch, caplog, keys, report):
     [
         ({"lora_rank": 8}, "lora_rank: 16 -> 8.*init_adapter"),
         ({"data": "other rows"}, "training data differs.*init_adapter"),
-        ({"seed": 1, "use_dora": True}, "seed: 42 -> 1.*use_dora"),
+        ({"seed": 1, "use_dora": True}, "(?=.*seed: 42 -> 1)(?=.*use_dora)"),
         ({"model": "other/model"}, "other/model"),
         ({"load_in_4bit": True}, "load_in_4bit: false -> true"),
         ({"optimizer": {"type": "adamw8bit"}}, "load_optimizer_states = false"),

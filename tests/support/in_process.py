@@ -1,5 +1,7 @@
 """All of a model's pipeline layers in this process, for tests of the layers that need no ranks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -19,9 +21,9 @@ def make_config(model="model", **keys):
     return Config(model=str(model), output_dir="runs", datasets=[{"dataset_path": "rows"}], **keys)
 
 
-def micro_batch_of(rows, place=(0, 0)):
+def micro_batch_of(rows):
     sequences = [TokenSequence(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
-    return MicroBatch(tuple(Row("rows", index, (sequence,)) for index, sequence in enumerate(sequences)), place)
+    return MicroBatch(tuple(Row("rows", index, (sequence,)) for index, sequence in enumerate(sequences)))
 
 
 class WholeModel:
@@ -29,8 +31,8 @@ class WholeModel:
         config = make_config(folder, **{"model_weight_dtype": "float32", **keys})
         device = torch.device(device)
         self.model = open_model(config, device, tokenizer_size=tokenizer_size, special_tokens=special_tokens)
-        self.layers = torch.nn.ModuleList(spec.build() for spec in self.model.layer_specs()).train()
-        count = len(self.layers) - 2
+        count = self.model.skeleton.layer_count
+        self.layers = torch.nn.ModuleList(map(self.model.build_layer, range(count + 2))).train()
         layout = Layout((count,), (count if config.activation_checkpointing else 0,), 1)
         self.runner = LayerRunner(config, layout, self.model.first_trainable_layer)
 
@@ -38,10 +40,16 @@ class WholeModel:
     def parameters(self):
         return self.model.trainable_parameters()
 
-    def predict(self, rows, place=(0, 0), **options):
-        shares = self.model.shares_prefixes(max(len(row["input_ids"]) for row in rows))
-        options = {"packed": self.model.packs_rows, "share_prefixes": shares, **options}
-        batch, outputs = collate(micro_batch_of(rows, place), self.model.device, **options), ()
+    def batch(self, micro_batch):
+        model = self.model
+        shares = model.shares_prefixes and model.rope.is_fixed_up_to(max(map(len, micro_batch.sequences)))
+        return model.with_rotary_tables(
+            collate(micro_batch, model.device, packed=model.packs_rows, share_prefixes=shares)
+        )
+
+    def predict(self, rows, **settings):
+        """`settings` are the micro-batch's."""
+        batch, outputs = self.batch(replace(micro_batch_of(rows), **settings)), ()
         for index, layer in enumerate(self.layers):
             outputs = self.runner(layer, index, outputs, batch)
         return outputs

@@ -33,7 +33,7 @@ def from_whole_logits(model, rows):
     logits, hidden, targets = map(torch.cat, (logits, hidden, targets))
     losses = F.cross_entropy(logits, targets, reduction="none")
     entropy, uniform = torch.distributions.Categorical(logits=logits).entropy(), math.log(logits.shape[1])
-    figures = {
+    metrics = {
         "loss": losses.mean(),
         "log_likelihood": losses.mean(),
         "likelihood": (-losses.mean()).exp(),
@@ -44,16 +44,16 @@ def from_whole_logits(model, rows):
         "hidden_norm_avg": hidden.norm(dim=1).mean(),
     }
     for k in (1, 5, 20):
-        figures[f"top{k}_accuracy"] = (logits.topk(k).indices == targets[:, None]).any(dim=1).double().mean()
+        metrics[f"top{k}_accuracy"] = (logits.topk(k).indices == targets[:, None]).any(dim=1).double().mean()
     below, order = 0, losses.argsort(stable=True)
     for quantile in QUANTILES:
         place = int(quantile * len(losses))
         band = order[below : place + 1] if below <= place else order[place : place + 1]
         below = place + 1
-        figures[f"loss_quantile_{quantile:.3f}"] = losses[order[place]]
-        figures[f"entropy_quantile_{quantile:.3f}"] = entropy[band].mean()
-        figures[f"normalised_entropy_quantile_{quantile:.3f}"] = entropy[band].mean() / uniform
-    return {name: value.item() for name, value in figures.items()}
+        metrics[f"loss_quantile_{quantile:.3f}"] = losses[order[place]]
+        metrics[f"entropy_quantile_{quantile:.3f}"] = entropy[band].mean()
+        metrics[f"normalised_entropy_quantile_{quantile:.3f}"] = entropy[band].mean() / uniform
+    return {name: value.item() for name, value in metrics.items()}
 
 
 def logged(run, step, prefix, names):
@@ -117,7 +117,7 @@ def test_only_the_first_rank_speaks_and_warns_of_costly_eval(run):
     assert not any(run.outputs[1:])
 
 
-def test_every_row_once_an_epoch_and_figures_on_logged_steps_only(llama, tmp_path):
+def test_every_row_once_an_epoch_and_metrics_on_logged_steps_only(llama, tmp_path):
     config = {
         "model": llama,
         "datasets": [{"dataset_path": write_rows(tmp_path / "rows.jsonl", ROWS[:7])}],

@@ -76,12 +76,10 @@ def test_float16_finds_its_loss_scale_without_being_stopped(llama, adapter, tmp_
 
 def poison(epochs):
     """The last stage's loss is NaN in these epochs."""
-    from lorapipe.trainer.scoring import ScoredPass
+    from lorapipe.trainer.loss import StepLoss
 
-    loss = ScoredPass.loss
-    ScoredPass.loss = lambda self, out, batch: (
-        loss(self, out, batch) * (torch.nan if batch.source.place[0] in epochs else 1)
-    )
+    loss = StepLoss.__call__
+    StepLoss.__call__ = lambda self, out, batch: loss(self, out, batch) * (torch.nan if batch.place[0] in epochs else 1)
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_its_rows_are_named(llama, adapter, tmp_path):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 from lorapipe.config.findings import Findings, listed, show
 from lorapipe.config.schema import Config
+from lorapipe.objectives import RowKind
 
 Conflicts = Iterator[tuple[str, ...]]
 """Each is a message, followed by the keys that it rests on. The first key gives the line."""
@@ -209,6 +210,6 @@ def _datasets(config: Config) -> Conflicts:
                         f"{key}.{name} = {size:g} must be a share below 1, or a whole number of rows.",
                         f"{key}.{name}",
                     )
-            if config.rl and entry.dataset_type in ("textfile", "doclist", "megatron"):
+            if config.objective.rows == RowKind.PAIRS and entry.dataset_type in ("textfile", "doclist", "megatron"):
                 kind = f"{key}.dataset_type"
                 yield f"[rl] needs preference pairs, but {kind} = '{entry.dataset_type}' is plain text.", kind

@@ -53,7 +53,7 @@ def give_notices(config: Config, findings: Findings) -> None:
 def _model(config: Config) -> Unused:
     if config.full_fine_tune:
         yield "with full_fine_tune", ["lora_rank", "lora_alpha", "lora_dropout", "lora_weight_dtype", "use_rslora"]
-    elif config.rl:
+    elif not config.objective.allows_dropout:
         yield "with [rl], which trains without dropout", ["lora_dropout"]
     if config.init_adapter:
         settings = ["lora_rank", "lora_alpha", "target_modules", "layers_to_transform", "use_dora", "use_rslora"]
@@ -91,11 +91,9 @@ def _recipe(config: Config) -> Unused:
         yield "without optimizer.use_loraplus", ["optimizer.loraplus_lr_ratio"]
     if config.loss_type == "cross_entropy_loss":
         yield "with loss_type = 'cross_entropy_loss'", ["focal_loss_gamma"]
-    if config.rl:
-        yield (
-            f"with rl.method = '{config.rl.method}'",
-            ["rl.orpo_lambda" if config.rl.method == "dpo" else "rl.dpo_beta"],
-        )
+    if rl := config.rl:
+        others = sorted(rl.model_fields_set - {"method", *type(rl.objective).model_fields})
+        yield f"with rl.method = '{rl.method}'", [f"rl.{name}" for name in others]
 
 
 def _data(config: Config) -> Unused:

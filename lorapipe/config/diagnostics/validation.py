@@ -105,7 +105,7 @@ def _set_aside(values: dict[str, Any], names: tuple[str | int, ...], problem: Er
     if isinstance(holder, list) or name in parent.required:
         holder[name] = _stand_in(key_type)
     else:
-        del holder[name]
+        holder.pop(name, None)  # A key that only the chosen objective requires may be missing.
 
 
 def _missing(key: str, key_type: KeyType) -> str:

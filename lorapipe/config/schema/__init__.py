@@ -11,6 +11,8 @@ from lorapipe.config.schema.model import ContextKeys, ModelKeys, TrainableKeys
 from lorapipe.config.schema.recipe import LossKeys, RecipeKeys
 from lorapipe.config.schema.reporting import ReportingKeys
 from lorapipe.config.schema.saving import SavingKeys
+from lorapipe.objectives import Objective
+from lorapipe.objectives.sft import SFT
 
 
 class Config(
@@ -43,6 +45,10 @@ class Config(
         return None if isinstance(value, int) and value <= 0 else value
 
     @property
+    def objective(self) -> Objective:
+        return self.rl.objective if self.rl else SFT(loss_type=self.loss_type, gamma=self.focal_loss_gamma or 0.0)
+
+    @property
     def peak_lr(self) -> float:
         if self.optimizer.lr is not None:
             return self.optimizer.lr
@@ -60,6 +66,13 @@ class Config(
             # The update must not depend on how many replicas the planner chooses.
             return self.gradient_accumulation_steps
         return self.gradient_accumulation_steps * replicas
+
+    def attention_window(self, step_number: int | None = None) -> int | None:
+        """The `sliding_window` of a step. Evals and exports, which are no step, have the widest."""
+        windows = self.sliding_window
+        if not isinstance(windows, tuple):
+            return windows
+        return max(windows) if step_number is None else windows[(step_number - 1) % len(windows)]
 
     def lookup(self, key: str) -> Any:
         """The value of a dotted key, such as `datasets.0.name`; None when its table is absent."""

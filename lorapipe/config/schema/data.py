@@ -1,11 +1,11 @@
 """Keys that say what is trained on, and how it is cut into batches."""
 
 from datetime import date
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from lorapipe.config.schema.table import Table
+from lorapipe.config.schema.table import OnResume, Table
 from lorapipe.errors import did_you_mean
 
 COLUMN_KEYS = (
@@ -65,36 +65,39 @@ class DatasetEntry(Table):
 class DataKeys(Table):
     """Data"""
 
-    datasets: tuple[DatasetEntry, ...] = Field(min_length=1)
+    datasets: Annotated[tuple[DatasetEntry, ...], OnResume.DATA] = Field(min_length=1)
     """What to train on."""
-    eval_datasets: tuple[DatasetEntry, ...] = ()
+    eval_datasets: Annotated[tuple[DatasetEntry, ...], OnResume.EVAL] = ()
     """Sets that are only evaluated."""
-    dataset_combination_mode: Literal["concatenate", "interleave"] = "concatenate"
+    dataset_combination_mode: Annotated[Literal["concatenate", "interleave"], OnResume.DATA] = "concatenate"
     """Use every row of every dataset, or draw from them by `sample_weight`."""
-    dataset_interleave_stopping_strategy: Literal["first_exhausted", "all_exhausted"] = "first_exhausted"
+    dataset_interleave_stopping_strategy: Annotated[
+        Literal["first_exhausted", "all_exhausted"],
+        OnResume.DATA,
+    ] = "first_exhausted"
     """An interleaved epoch ends when one dataset has run out, or when all have."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, OnResume.DATA] = None
     """`chatml`, `llama3`, `tulu`, `alpaca`, a `.jinja` file or the template's text. Default: the tokenizer's."""
-    chat_template_date: date | None = None
+    chat_template_date: Annotated[date | None, OnResume.DATA] = None
     """The date that a chat template writes as today's, as in `2026-01-31`. Default: the day of tokenizing."""
-    cache_dir: str | None = None
+    cache_dir: Annotated[str | None, OnResume.FREE] = None
     """Where tokenized data is kept. Default: `lorapipe` in the user's cache folder."""
 
 
 class BatchKeys(Table):
     """Batches"""
 
-    micro_batch_size_per_gpu: PositiveInt = 1
+    micro_batch_size_per_gpu: Annotated[PositiveInt, OnResume.PLAN] = 1
     """Rows in a micro-batch."""
-    batch_size_tokens: PositiveInt | None = None
+    batch_size_tokens: Annotated[PositiveInt | None, OnResume.PLAN] = None
     """Computed tokens in a micro-batch. Wins over rows; a longer row goes alone."""
-    gradient_accumulation_steps: PositiveInt = 1
+    gradient_accumulation_steps: Annotated[PositiveInt, OnResume.RECIPE] = 1
     """Micro-batches in a step, on each replica. More of them keep a pipeline busier."""
-    global_batch_size: PositiveInt | None = None
+    global_batch_size: Annotated[PositiveInt | None, OnResume.RECIPE] = None
     """Rows in a step, over all replicas. Sets `gradient_accumulation_steps`, and must divide exactly."""
-    group_by_length: bool = False
+    group_by_length: Annotated[bool, OnResume.PLAN] = False
     """Put rows of like length in one micro-batch."""
-    sample_packing: bool = True
+    sample_packing: Annotated[bool, OnResume.PLAN] = True
     """Lay a micro-batch's rows end to end, instead of padding them to one length."""
-    share_prefixes: bool = True
+    share_prefixes: Annotated[bool, OnResume.PLAN] = True
     """Compute once what the packed rows of a micro-batch begin with in common."""

@@ -1,32 +1,35 @@
 """Keys that say which model is loaded, in what form, and which part of it trains."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lorapipe.config.schema.table import DtypeName, Table
+from lorapipe.config.schema.table import DtypeName, OnResume, Table
 
 
 class BitsAndBytes(Table):
-    load_in_4bit: bool | None = None
+    load_in_4bit: Annotated[bool | None, OnResume.FIXED] = None
     """On, unless `load_in_8bit` is."""
-    load_in_8bit: bool = False
+    load_in_8bit: Annotated[bool, OnResume.FIXED] = False
     """LLM.int8 instead of four bits."""
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"
+    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], OnResume.FIXED] = "nf4"
     """The four-bit number format."""
-    bnb_4bit_compute_dtype: DtypeName | None = None
+    bnb_4bit_compute_dtype: Annotated[DtypeName | None, OnResume.FREE] = None
     """The dtype of the matmuls. Default: `model_weight_dtype`."""
-    bnb_4bit_use_double_quant: bool = False
+    bnb_4bit_use_double_quant: Annotated[bool, OnResume.FIXED] = False
     """Quantize the block scales too, which saves about 0.4 bits a weight."""
-    bnb_4bit_quant_storage: Literal["uint8", "int8", "float16", "bfloat16", "float32"] = "uint8"
+    bnb_4bit_quant_storage: Annotated[
+        Literal["uint8", "int8", "float16", "bfloat16", "float32"],
+        OnResume.FREE,
+    ] = "uint8"
     """The dtype of the tensor that holds the packed bits."""
-    llm_int8_threshold: float = Field(default=6.0, ge=0)
+    llm_int8_threshold: Annotated[float, OnResume.FIXED] = Field(default=6.0, ge=0)
     """Activations above this are outliers, and are multiplied unquantized."""
-    llm_int8_skip_modules: tuple[str, ...] = ()
+    llm_int8_skip_modules: Annotated[tuple[str, ...], OnResume.FIXED] = ()
     """Modules to leave unquantized, at four bits too. The head and the routers always are."""
-    llm_int8_enable_fp32_cpu_offload: bool = False
+    llm_int8_enable_fp32_cpu_offload: Annotated[bool, OnResume.FIXED] = False
     """Must be false: use `offload_mlp_to_cpu`."""
-    llm_int8_has_fp16_weight: bool = False
+    llm_int8_has_fp16_weight: Annotated[bool, OnResume.FIXED] = False
     """Must be false: it keeps the unquantized weight, and so saves nothing."""
 
     @property
@@ -36,26 +39,26 @@ class BitsAndBytes(Table):
 
 
 class HqqSettings(Table):
-    nbits: Literal[1, 2, 3, 4, 8] = 4
+    nbits: Annotated[Literal[1, 2, 3, 4, 8], OnResume.FIXED] = 4
     """Bits a weight."""
-    group_size: int = Field(default=64, gt=0, multiple_of=8)
+    group_size: Annotated[int, OnResume.FIXED] = Field(default=64, gt=0, multiple_of=8)
     """Weights that share a scale and a zero point."""
-    axis: Literal[0, 1] = 0
+    axis: Annotated[Literal[0, 1], OnResume.FIXED] = 0
     """The axis along which groups run."""
-    view_as_float: bool = False
+    view_as_float: Annotated[bool, OnResume.FREE] = False
     """Hold the packed bits in a tensor of the compute dtype."""
-    quant_zero: bool | None = None
+    quant_zero: Annotated[bool | None, OnResume.FREE] = None
     """Retired by HQQ; gets a notice."""
-    quant_scale: bool | None = None
+    quant_scale: Annotated[bool | None, OnResume.FREE] = None
     """Retired by HQQ; gets a notice."""
 
 
 class Hqq(HqqSettings):
-    compute_dtype: DtypeName | None = None
+    compute_dtype: Annotated[DtypeName | None, OnResume.FREE] = None
     """The dtype of the matmuls. Default: `model_weight_dtype`."""
-    skip_modules: tuple[str, ...] = ()
+    skip_modules: Annotated[tuple[str, ...], OnResume.FIXED] = ()
     """Modules to leave unquantized. The head and the routers always are."""
-    dynamic_config: dict[str, HqqSettings] = Field(default_factory=dict)
+    dynamic_config: Annotated[dict[str, HqqSettings], OnResume.FIXED] = Field(default_factory=dict)
     """Overrides for the modules whose name contains the key."""
 
 
@@ -64,6 +67,10 @@ class Quantization(Table):
     """Quantize with bitsandbytes."""
     hqq: Hqq | None = None
     """Quantize with HQQ."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.hqq or (self.bnb and self.bnb.bits))
 
 
 class RopeScaling(Table):
@@ -78,22 +85,37 @@ class RopeScaling(Table):
 class ModelKeys(Table):
     """Model"""
 
-    model: str = Field(min_length=1)
+    model: Annotated[str, OnResume.WEIGHTS] = Field(min_length=1)
     """A folder of safetensors weights, or a Hub id."""
-    model_revision: str | None = None
+    model_revision: Annotated[str | None, OnResume.FIXED] = None
     """The Hub branch, tag or commit."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, OnResume.DATA] = None
     """A folder or Hub id. Default: the model's."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, OnResume.FREE] = False
     """Let the tokenizer run code from its repository. The layers are always Transformers' own."""
-    model_weight_dtype: DtypeName | None = None
+    model_weight_dtype: Annotated[DtypeName | None, OnResume.RECIPE] = None
     """Default: bfloat16 on a GPU, float32 on a CPU. float16 trains with loss scaling."""
-    attn_implementation: Literal["auto", "flash_attention_2", "sdpa", "eager"] = "auto"
+    attn_implementation: Annotated[Literal["auto", "flash_attention_2", "sdpa", "eager"], OnResume.FREE] = "auto"
     """`auto` is variable-length flash attention where the GPU and dtype allow it, and SDPA elsewhere."""
-    load_in_4bit: bool = False
+    load_in_4bit: Annotated[bool, OnResume.FIXED] = False
     """The same as an empty `[quantization.bnb]` table."""
     quantization: Quantization = Quantization()
     """How frozen weights are stored."""
+    plugins: Annotated[tuple[str, ...], OnResume.FREE] = ()
+    """Python files or module names that every rank imports, with [your own architectures and objectives](python.md)."""
+
+    _commit: str | None = None
+
+    @property
+    def revision(self) -> str | None:
+        """What the model's files are read at: the commit that the run is pinned to, or else `model_revision`."""
+        return self._commit or self.model_revision
+
+    def pinned_to(self, commit: str | None) -> Self:
+        """A copy that reads the model at this commit. Its keys stay as the user gave them."""
+        pinned = self.model_copy()
+        pinned._commit = commit
+        return pinned
 
     @property
     def bnb(self) -> BitsAndBytes | None:
@@ -102,40 +124,45 @@ class ModelKeys(Table):
         return table if table and table.bits else None
 
     @property
+    def effective_quantization(self) -> Quantization:
+        """With `load_in_4bit` folded in."""
+        return Quantization(bnb=self.bnb, hqq=self.quantization.hqq)
+
+    @property
     def is_quantized(self) -> bool:
-        return self.bnb is not None or self.quantization.hqq is not None
+        return self.effective_quantization.is_on
 
 
 class TrainableKeys(Table):
     """What trains"""
 
-    lora_rank: PositiveInt = 16
+    lora_rank: Annotated[PositiveInt, OnResume.FIXED] = 16
     """The rank of each adapter."""
-    lora_alpha: PositiveFloat | None = None
+    lora_alpha: Annotated[PositiveFloat | None, OnResume.FIXED] = None
     """Adapters are scaled by this over the rank. Default: the rank."""
-    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
+    lora_dropout: Annotated[float, OnResume.RECIPE] = Field(default=0.0, ge=0, lt=1)
     """Dropout on each adapter's input."""
-    lora_weight_dtype: DtypeName = "float32"
+    lora_weight_dtype: Annotated[DtypeName, OnResume.OPTIMIZER] = "float32"
     """The dtype of the adapters and their optimizer state."""
-    target_modules: str | tuple[str, ...] = "all-linear"
+    target_modules: Annotated[str | tuple[str, ...], OnResume.FIXED] = "all-linear"
     """Module names, or one regular expression. With `full_fine_tune`, substrings of the parameters to train."""
-    layers_to_transform: str | tuple[NonNegativeInt, ...] | None = None
+    layers_to_transform: Annotated[str | tuple[NonNegativeInt, ...] | None, OnResume.FIXED] = None
     """The decoder layers to train, as in `'0:3,16:31'`, ends included. Default: all."""
-    init_adapter: str | None = None
+    init_adapter: Annotated[str | None, OnResume.WEIGHTS] = None
     """A PEFT folder to start from. Its rank, alpha and targets apply."""
-    use_dora: bool = False
+    use_dora: Annotated[bool, OnResume.FIXED] = False
     """Train each weight's magnitude apart from its direction."""
-    use_rslora: bool = False
+    use_rslora: Annotated[bool, OnResume.FIXED] = False
     """Scale by alpha over the square root of the rank."""
-    modules_to_save: tuple[str, ...] = ()
+    modules_to_save: Annotated[tuple[str, ...], OnResume.FIXED] = ()
     """Modules to train whole beside the adapters, such as `embed_tokens` and `lm_head`."""
-    scale_weight_norms: PositiveFloat | None = None
+    scale_weight_norms: Annotated[PositiveFloat | None, OnResume.RECIPE] = None
     """After each step, cap the norm of each adapter's scaled B·A at this."""
-    full_fine_tune: bool = False
+    full_fine_tune: Annotated[bool, OnResume.FIXED] = False
     """Train the model's own weights instead of adapters."""
-    from_scratch: bool = False
+    from_scratch: Annotated[bool, OnResume.FIXED] = False
     """Start from random weights, made from the model's `config.json`. Needs `full_fine_tune`."""
-    add_tokens: tuple[str, ...] = ()
+    add_tokens: Annotated[tuple[str, ...], OnResume.FIXED] = ()
     """Special tokens to add to the tokenizer. The embeddings grow where they have no spare rows."""
 
     @property
@@ -149,11 +176,11 @@ class TrainableKeys(Table):
 class ContextKeys(Table):
     """Long context"""
 
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: Annotated[RopeScaling | None, OnResume.FIXED] = None
     """Stretch the rotary positions. Default: what the model has."""
-    rope_theta: PositiveFloat | None = None
+    rope_theta: Annotated[PositiveFloat | None, OnResume.FIXED] = None
     """The rotary base. Default: the model's own."""
-    max_position_embeddings: PositiveInt | None = None
+    max_position_embeddings: Annotated[PositiveInt | None, OnResume.FIXED] = None
     """The new context length. Default: factor x original, or the original for the dynamic kinds."""
-    sliding_window: PositiveInt | tuple[PositiveInt, ...] | None = None
+    sliding_window: Annotated[PositiveInt | tuple[PositiveInt, ...] | None, OnResume.RECIPE] = None
     """An attention window for every layer, or a list of windows that the steps cycle through."""

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from lorapipe.config.schema.table import Table
+from lorapipe.config.schema.rl import Rl
+from lorapipe.config.schema.table import OnResume, Table
 
 OptimizerName = Annotated[
     Literal["adamw", "adamw_kahan", "adamw8bit", "paged_adamw", "paged_adamw8bit"],
@@ -13,71 +14,65 @@ OptimizerName = Annotated[
 
 
 class OptimizerTable(Table):
-    type: OptimizerName = "adamw"
+    type: Annotated[OptimizerName, OnResume.OPTIMIZER] = "adamw"
     """In any letter case. `adamw_kahan` keeps the small updates that bfloat16 weights would round away."""
-    lr: NonNegativeFloat | None = None
+    lr: Annotated[NonNegativeFloat | None, OnResume.RECIPE] = None
     """The peak learning rate. Default: 2e-4, or 2e-5 with `full_fine_tune`."""
-    lr_min: NonNegativeFloat = 0
+    lr_min: Annotated[NonNegativeFloat, OnResume.RECIPE] = 0
     """The rate that a decaying schedule ends at."""
-    beta1: float = Field(default=0.9, ge=0, lt=1)
+    beta1: Annotated[float, OnResume.RECIPE] = Field(default=0.9, ge=0, lt=1)
     """The decay of the gradient's running mean."""
-    beta2: float = Field(default=0.99, ge=0, lt=1)
+    beta2: Annotated[float, OnResume.RECIPE] = Field(default=0.99, ge=0, lt=1)
     """The decay of the squared gradient's running mean."""
-    eps: PositiveFloat = 1e-6
+    eps: Annotated[PositiveFloat, OnResume.RECIPE] = 1e-6
     """Added to the denominator of the update."""
-    weight_decay: NonNegativeFloat = 0.01
+    weight_decay: Annotated[NonNegativeFloat, OnResume.RECIPE] = 0.01
     """Decoupled weight decay. Norms and biases get none."""
-    kahan_sum: bool = True
+    kahan_sum: Annotated[bool, OnResume.OPTIMIZER] = True
     """With `adamw_kahan`, compensate the rounding of half-precision weights."""
-    use_loraplus: bool = False
+    use_loraplus: Annotated[bool, OnResume.RECIPE] = False
     """Train the B matrices at a higher rate."""
-    loraplus_lr_ratio: PositiveFloat = 16
+    loraplus_lr_ratio: Annotated[PositiveFloat, OnResume.RECIPE] = 16
     """The B matrices' rate over the A matrices'."""
-
-
-class Preference(Table):
-    method: Literal["dpo", "orpo"]
-    """The objective on preference pairs."""
-    dpo_beta: PositiveFloat = 0.1
-    """How tightly DPO holds the model to its reference."""
-    orpo_lambda: NonNegativeFloat = 0.1
-    """The weight of ORPO's odds-ratio term."""
 
 
 class RecipeKeys(Table):
     """Length of run, schedule and optimizer"""
 
-    seed: int = 42
+    seed: Annotated[int, OnResume.FIXED] = 42
     """Seeds the adapters, the order of the data and dropout."""
-    epochs: PositiveInt | None = None
+    epochs: Annotated[PositiveInt | None, OnResume.RECIPE] = None
     """Passes over the data. Default: one, or as many as `max_steps` takes."""
-    max_steps: PositiveInt | None = None
+    max_steps: Annotated[PositiveInt | None, OnResume.RECIPE] = None
     """Stop after this many steps, if the epochs have not ended first."""
-    gradient_clipping: NonNegativeFloat = 1.0
+    gradient_clipping: Annotated[NonNegativeFloat, OnResume.RECIPE] = 1.0
     """The cap on the whole model's gradient norm; 0 is off."""
-    lr_scheduler: Literal[
-        "constant",
-        "none",
-        "constant_with_warmup",
-        "cosine",
-        "linear",
-        "polynomial",
-        "cosine_with_restarts",
-        "step",
-        "wsd",
+    lr_scheduler: Annotated[
+        Literal[
+            "constant",
+            "none",
+            "constant_with_warmup",
+            "cosine",
+            "linear",
+            "polynomial",
+            "cosine_with_restarts",
+            "step",
+            "wsd",
+        ],
+        OnResume.RECIPE,
     ] = "constant"
     """What the rate does after the warm-up."""
-    warmup_steps: NonNegativeFloat = 0
+    warmup_steps: Annotated[NonNegativeFloat, OnResume.RECIPE] = 0
     """Steps over which the rate rises to its peak; below 1, that share of an epoch."""
-    warmup_ratio: float | None = Field(default=None, ge=0, le=1)
+    warmup_ratio: Annotated[float | None, OnResume.RECIPE] = Field(default=None, ge=0, le=1)
     """The warm-up as a share of the whole run."""
-    lr_decay_steps: PositiveInt | None = None
+    lr_decay_steps: Annotated[PositiveInt | None, OnResume.RECIPE] = None
     """The length of the decay, of each cycle with `cosine_with_restarts`, or of each stair with `step`."""
-    lr_polynomial_power: PositiveFloat = 1
+    lr_polynomial_power: Annotated[PositiveFloat, OnResume.RECIPE] = 1
     """The exponent of the `polynomial` schedule."""
-    lr_step_factor: float = Field(default=0.1, gt=0, le=1)
+    lr_step_factor: Annotated[float, OnResume.RECIPE] = Field(default=0.1, gt=0, le=1)
     """What each stair of the `step` schedule multiplies the rate by."""
-    force_constant_lr: NonNegativeFloat | None = None
+    force_constant_lr: Annotated[NonNegativeFloat | None, OnResume.RECIPE] = None
     """Use this rate on every step, whatever the schedule says."""
     optimizer: OptimizerTable = OptimizerTable()
     """The optimizer and its rate."""
@@ -86,15 +81,22 @@ class RecipeKeys(Table):
 class LossKeys(Table):
     """Loss"""
 
-    loss_reduction: Literal["mean", "sum"] = "mean"
+    loss_reduction: Annotated[Literal["mean", "sum"], OnResume.OBJECTIVE] = "mean"
     """Over the step's trained tokens, or its pairs."""
-    loss_type: Literal[
-        "cross_entropy_loss", "focal_loss", "focal_loss_star", "inverse_focal_loss", "exponentiated_cross_entropy_loss"
+    loss_type: Annotated[
+        Literal[
+            "cross_entropy_loss",
+            "focal_loss",
+            "focal_loss_star",
+            "inverse_focal_loss",
+            "exponentiated_cross_entropy_loss",
+        ],
+        OnResume.OBJECTIVE,
     ] = "cross_entropy_loss"
     """The loss on each trained token."""
-    focal_loss_gamma: NonNegativeFloat | None = None
+    focal_loss_gamma: Annotated[NonNegativeFloat | None, OnResume.OBJECTIVE] = None
     """The exponent of every `loss_type` but the plain one."""
-    load_balancing_loss_coef: NonNegativeFloat = 0
+    load_balancing_loss_coef: Annotated[NonNegativeFloat, OnResume.OBJECTIVE] = 0
     """The weight of the routers' load-balancing loss in a mixture of experts."""
-    rl: Preference | None = None
-    """Train on preference pairs."""
+    rl: Rl | None = None
+    """Train with another objective than the supervised one, such as DPO on preference pairs."""

@@ -1,8 +1,10 @@
 """Keys that say when a run is evaluated, and where its metrics go."""
 
+from typing import Annotated
+
 from pydantic import PositiveInt
 
-from lorapipe.config.schema.table import Table
+from lorapipe.config.schema.table import OnResume, Table
 
 
 class Wandb(Table):
@@ -17,21 +19,21 @@ class Wandb(Table):
 class ReportingKeys(Table):
     """Eval and logs"""
 
-    run_name: str | None = None
+    run_name: Annotated[str | None, OnResume.FREE] = None
     """Names the run in the progress display, the model card and Weights & Biases."""
-    eval_steps: PositiveInt | None = None
+    eval_steps: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Evaluate every so many steps."""
-    eval_before_first_step: bool = False
+    eval_before_first_step: Annotated[bool, OnResume.FREE] = False
     """Evaluate before training, as step 0."""
-    eval_after_last_step: bool = True
+    eval_after_last_step: Annotated[bool, OnResume.FREE] = True
     """Evaluate when training ends."""
-    eval_gradient_accumulation_steps: PositiveInt | None = None
+    eval_gradient_accumulation_steps: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Micro-batches that each replica evaluates between two synchronizations. It never changes the result."""
-    eval_max_rows: PositiveInt | None = None
+    eval_max_rows: Annotated[PositiveInt | None, OnResume.EVAL] = None
     """Evaluate only the first so many rows of each set."""
-    logging_steps: PositiveInt = 1
+    logging_steps: Annotated[PositiveInt, OnResume.FREE] = 1
     """Write the metrics every so many steps, and on the last."""
-    steps_per_print: PositiveInt = 1
+    steps_per_print: Annotated[PositiveInt, OnResume.FREE] = 1
     """When the output is not a terminal, print a line every so many steps."""
-    wandb: Wandb | None = None
+    wandb: Annotated[Wandb | None, OnResume.FREE] = None
     """Send the metrics to Weights & Biases too."""

@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
-from lorapipe.config.schema.table import DtypeName, Table
+from lorapipe.config.schema.table import DtypeName, OnResume, Table
 
 
 class Hub(Table):
@@ -27,29 +28,29 @@ class Hub(Table):
 class SavingKeys(Table):
     """Saving"""
 
-    output_dir: Path
+    output_dir: Annotated[Path, OnResume.FREE]
     """Each run gets a folder in here, named by the time that it began."""
-    save_steps: PositiveInt | None = None
+    save_steps: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Export every so many steps."""
-    save_every_n_epochs: NonNegativeInt = 1
+    save_every_n_epochs: Annotated[NonNegativeInt, OnResume.FREE] = 1
     """Export every so many epochs; 0 is never."""
-    save_dtype: DtypeName | None = None
+    save_dtype: Annotated[DtypeName | None, OnResume.FREE] = None
     """The dtype of exports. Default: the one trained in."""
-    checkpoint_on_save: bool = False
+    checkpoint_on_save: Annotated[bool, OnResume.FREE] = False
     """Write a checkpoint with each export by step or epoch."""
-    save_checkpoint_on_epoch_end: bool = True
+    save_checkpoint_on_epoch_end: Annotated[bool, OnResume.FREE] = True
     """Write a checkpoint when an epoch ends, and after the last step."""
-    checkpoint_steps: PositiveInt | None = None
+    checkpoint_steps: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Write a checkpoint every so many steps."""
-    checkpoint_every_n_minutes: NonNegativeFloat | None = None
+    checkpoint_every_n_minutes: Annotated[NonNegativeFloat | None, OnResume.FREE] = None
     """Write a checkpoint when so many minutes have passed since the last. Default: an hourly stopgap."""
-    keep_states: PositiveInt | None = None
+    keep_states: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Keep only so many checkpoints, and so many `stepN` exports of the current start. Default, or -1: all."""
-    resume_from_checkpoint: bool | str = False
+    resume_from_checkpoint: Annotated[bool | str, OnResume.FREE] = False
     """Go on from the newest whole checkpoint in `output_dir`, or from the folder given."""
-    load_optimizer_states: bool = True
+    load_optimizer_states: Annotated[bool, OnResume.FREE] = True
     """When false, a resumed run starts its optimizer afresh."""
-    hub: Hub | None = None
+    hub: Annotated[Hub | None, OnResume.FREE] = None
     """Upload the final export."""
-    after_export: tuple[str, ...] = ()
+    after_export: Annotated[tuple[str, ...], OnResume.FREE] = ()
     """A command to run after each export, as a list of arguments. `{dir}` stands for the export's folder."""

@@ -1,12 +1,35 @@
 """`--set key=value`."""
 
+import json
 import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from lorapipe.config.findings import Findings
 from lorapipe.config.key_types import KeyType, config_type
+from lorapipe.errors import UserError
 
 _TYPES = {bool: ("boolean",), int: ("integer", "number"), float: ("integer", "number")}
+
+
+def as_flags(overrides: Sequence[str] | Mapping[str, Any]) -> tuple[str, ...]:
+    """As `--set` takes them."""
+    flags = tuple(_flattened(overrides) if isinstance(overrides, Mapping) else overrides)
+    if isinstance(overrides, str) or not all(isinstance(flag, str) for flag in flags):
+        raise UserError(f"overrides must be a dict, as in {{'optimizer.lr': 1e-4}}, and is {overrides!r}.")
+    return flags
+
+
+def _flattened(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """A dict sets only the keys that it names, and leaves the rest of its table alone."""
+    for key, value in overrides.items():
+        if value is None:
+            raise UserError(f"overrides: {prefix}{key} is None, but a key cannot be unset. Remove it from the config.")
+        if isinstance(value, Mapping) and value:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False, default=str)}"
 
 
 def apply_override(values: dict[str, Any], override: str, findings: Findings) -> str | None:
@@ -79,6 +102,8 @@ def _read(word: str, key_type: KeyType | None) -> Any:
         (value,) = tomllib.loads(f"value = {word}").values()
     except (ValueError, RecursionError):
         if word.startswith("[") and word.endswith("]") and key_type and key_type.takes("array"):
+            with suppress(ValueError, RecursionError):  # Of JSON, only a list of objects is not TOML too.
+                return json.loads(word)
             # The shell has eaten the quotes of ['q_proj', 'v_proj'].
             return [_read(item.strip(), key_type.item) for item in word[1:-1].split(",")]
         return word

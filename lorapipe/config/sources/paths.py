@@ -20,7 +20,7 @@ Finder = Callable[[str, Sequence[Path]], str]
 
 
 def resolve_paths(config: Config, findings: Findings) -> Config:
-    folders = list(dict.fromkeys([Path.cwd(), _absolute(findings.path.parent)]))
+    folders = search_folders(findings.path)
 
     def resolve(key: str, value: Any, find: Finder) -> Any:
         if not isinstance(value, str | Path) or not findings.is_known(key):
@@ -49,6 +49,16 @@ def resolve_paths(config: Config, findings: Findings) -> Config:
     for key in given & {"datasets", "eval_datasets"}:
         resolved[key] = tuple(resolve_entry(f"{key}.{i}", entry) for i, entry in enumerate(getattr(config, key)))
     return config.model_copy(update=resolved)
+
+
+def search_folders(config_path: Path) -> list[Path]:
+    return list(dict.fromkeys([Path.cwd(), _absolute(config_path.parent)]))
+
+
+def find_file(typed: str, folders: Sequence[Path]) -> str:
+    if found := next(filter(_exists, _candidates(typed, folders)), None):
+        return str(found)
+    raise _not_found("no such file", typed, folders)
 
 
 def find_pretrained(typed: str, folders: Sequence[Path]) -> str:
@@ -100,11 +110,7 @@ def _find_folder(typed: str, folders: Sequence[Path]) -> str:
 
 def _find_template(typed: str, folders: Sequence[Path]) -> str:
     """A template's name or text stays as it is."""
-    if "{" in typed or not typed.lower().endswith(".jinja"):
-        return typed
-    if found := next(filter(_exists, _candidates(typed, folders)), None):
-        return str(found)
-    raise _not_found("no such file", typed, folders)
+    return typed if "{" in typed or not typed.lower().endswith(".jinja") else find_file(typed, folders)
 
 
 def _place_folder(typed: str, folders: Sequence[Path]) -> str:

@@ -23,7 +23,7 @@ def load_tokenizer(config: Config) -> Any:
 
     key, name = ("tokenizer", config.tokenizer) if config.tokenizer else ("model", config.model)
     template = template_text(config.chat_template) if config.chat_template else _axolotl_template(config)
-    revision = config.model_revision if name == config.model else None
+    revision = config.revision if name == config.model else None
     advice = "Set `tokenizer` to a folder or Hub id that has one."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=config.trust_remote_code)
@@ -59,7 +59,7 @@ class ModelLimits:
     def read(cls, config: Config, tokenizer: Any) -> "ModelLimits":
         from lorapipe.core.pretrained import read_model_config
 
-        model = read_model_config(config.model, config.model_revision).get_text_config()
+        model = read_model_config(config.model, config.revision).get_text_config()
         context = getattr(model, "max_position_embeddings", None)
         if context and config.rope_scaling:
             original = config.rope_scaling.original_max_position_embeddings or context

@@ -1,21 +1,22 @@
 """Training on DeepSpeed's pipeline engine: any stages by any replicas."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
 from lorapipe.config import Config
+from lorapipe.core.batch import MicroBatch
 from lorapipe.core.layout import Layout
-from lorapipe.core.stages import Pass, StagedModel
+from lorapipe.core.stages import LossFunction, StagedModel
 from lorapipe.core.state import ParameterState
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.engine.base import Engine
+from lorapipe.engine.base import Engine, Update
 from lorapipe.engine.deepspeed_subclasses import StageEngine, StageModule, VEngine, VModule
 from lorapipe.engine.layer_runner import LayerRunner
-from lorapipe.engine.pipeline.updater import Update, Updater
+from lorapipe.engine.pipeline.updater import Updater
 
 
-class Pipeline(Engine):
+class PipelineEngine(Engine):
     def __init__(
         self, model: StagedModel, layout: Layout, config: Config, ranks: Ranks, on_progress: Callable[[], None]
     ) -> None:
@@ -28,18 +29,16 @@ class Pipeline(Engine):
         self._updater = Updater(model.trainable_parameters(), config, ranks, grid, self.loss_scale, model.device)
         self._deepspeed = engine_class(module, self._updater.optimizer, self._update, self._working)
 
-    def train(self, work: Pass, lr: float) -> Update:
-        self.clock.reset()
-        self._lr, scale = lr, self.loss_scale.value
-        self._deepspeed.train_on(self._own_batches(work), lambda *outputs: scale * work.loss(*outputs))
+    def train(self, micro_batches: Sequence[MicroBatch], loss: LossFunction, lr: float) -> Update:
+        self._lr = lr
+        self._deepspeed.train_on(self._begin_pass(micro_batches), loss, self.loss_scale.value)
         return self._last_update
 
     def _update(self, loss: Tensor | None) -> None:
         self._last_update = self._updater.step(self._lr, loss)
 
-    def infer(self, work: Pass) -> None:
-        self.clock.reset()
-        self._deepspeed.run_forward(self._own_batches(work), work.loss)
+    def infer(self, micro_batches: Sequence[MicroBatch], loss: LossFunction) -> None:
+        self._deepspeed.run_forward(self._begin_pass(micro_batches), loss)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return self._updater.weights()

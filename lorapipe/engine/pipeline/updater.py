@@ -1,7 +1,6 @@
 """From a stage's gradients to its new weights, in agreement with all other ranks."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,18 +8,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lorapipe.config import Config
+from lorapipe.core.layout import assign_parameters
 from lorapipe.core.state import ParameterState
 from lorapipe.distributed.ranks import Ranks
+from lorapipe.engine.base import Update
 from lorapipe.engine.optim import optimizers
 from lorapipe.engine.optim.loss_scale import LossScale
-
-
-@dataclass(frozen=True)
-class Update:
-    grad_norm: float | None
-    """Of the whole model, before clipping. None when a loss or a gradient was not finite, and nothing was changed."""
-    is_finding_scale: bool = False
-    """The step was skipped only because float16's loss scale was too high."""
 
 
 class Updater:
@@ -101,15 +94,6 @@ class Updater:
             parameter.copy_(saved.weight)
             if name in self._updated:
                 optimizers.write_state(self.optimizer, parameter, saved.optimizer)
-
-
-def assign_parameters(sizes: dict[str, int], replicas: int) -> dict[str, int]:
-    """Largest first, each to the replica that has least."""
-    loads, owner = [0] * replicas, {}
-    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
-        owner[name] = loads.index(min(loads))
-        loads[owner[name]] += sizes[name]
-    return owner
 
 
 def _outer_stages_group(grid: Any) -> dist.ProcessGroup | None:

@@ -1,6 +1,6 @@
 """Training on DeepSpeed's plain engine: one stage, with gradients (ZeRO-2) and weights (ZeRO-3) sharded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from lorapipe.config import Config
-from lorapipe.core.layout import Layout
-from lorapipe.core.stages import Pass, StagedModel
+from lorapipe.core.batch import MicroBatch
+from lorapipe.core.layout import Layout, assign_parameters
+from lorapipe.core.stages import LossFunction, StagedModel
 from lorapipe.core.state import ParameterState
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.engine.base import Engine
+from lorapipe.engine.base import Engine, Update
 from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.engine.optim import optimizers
-from lorapipe.engine.pipeline.updater import Update, assign_parameters
 from lorapipe.engine.zero.layers import ZeroModule
 from lorapipe.engine.zero.state import ShardedState
 
@@ -24,7 +24,7 @@ BUCKET_SIZE = 50_000_000
 """Elements that are sent at once. DeepSpeed's default takes a buffer of 2 GB."""
 
 
-class Zero(Engine):
+class ZeroEngine(Engine):
     def __init__(
         self, model: StagedModel, layout: Layout, config: Config, ranks: Ranks, on_progress: Callable[[], None]
     ) -> None:
@@ -32,7 +32,7 @@ class Zero(Engine):
         self.stage, self.replica, self.replica_group = 0, ranks.rank, None
         self._shards_weights, self._caps_norms = config.zero_stage == 3, bool(config.scale_weight_norms)
         runner = LayerRunner(config, layout, model.first_trainable_layer)
-        self.module = module = ZeroModule(model, runner, ranks, shards_weights=self._shards_weights)
+        self.module = module = ZeroModule(model, layout, runner, ranks, shards_weights=self._shards_weights)
         self._parameters = model.trainable_parameters()
         sizes = {name: getattr(p, "ds_numel", p.numel()) for name, p in self._parameters.items()}
         self._own = {name for name, owner in assign_parameters(sizes, layout.replicas).items() if owner == self.replica}
@@ -46,16 +46,15 @@ class Zero(Engine):
         self._zero.check_grad_overflow = True
         self._state.allocate(self._zero)
 
-    def train(self, work: Pass, lr: float) -> Update:
-        self.clock.reset()
+    def train(self, micro_batches: Sequence[MicroBatch], loss: LossFunction, lr: float) -> Update:
         self.module.train()
         self._zero.override_loss_scale(self.loss_scale.value)
-        for batch in self._own_batches(work):
+        for micro_batch, batch in self._begin_pass(micro_batches):
             with self._working():
-                loss = self._deepspeed(batch, work.loss)
+                term = self._deepspeed(micro_batch, batch, loss)
                 # DeepSpeed takes the mean over the replicas. It looks at gradients only, so a loss that is not finite
                 # has to make them so.
-                self._deepspeed.backward(loss * (self.layout.replicas + 0 * loss.detach()))
+                self._deepspeed.backward(term * (self.layout.replicas + 0 * term.detach()))
         optimizers.set_lr(self._state.optimizer, lr)
         self._deepspeed.step()
         is_finite = self._deepspeed.was_step_applied()
@@ -64,12 +63,11 @@ class Zero(Engine):
         return Update(grad_norm, self.loss_scale.after_step(is_finite))
 
     @torch.no_grad()
-    def infer(self, work: Pass) -> None:
-        self.clock.reset()
+    def infer(self, micro_batches: Sequence[MicroBatch], loss: LossFunction) -> None:
         self.module.eval()
-        for batch in self._own_batches(work):
+        for micro_batch, batch in self._begin_pass(micro_batches):
             with self._working():
-                self._deepspeed(batch, work.loss)
+                self._deepspeed(micro_batch, batch, loss)
         self._deepspeed.empty_partition_cache()  # Of what was fetched ahead for a backward pass.
 
     @contextmanager

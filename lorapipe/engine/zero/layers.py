@@ -1,7 +1,7 @@
 """The whole model as one module for DeepSpeed's plain engine. Under ZeRO-3, a layer's weights are gathered as one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import deepspeed
 import torch
@@ -9,23 +9,27 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from lorapipe.core.stages import Activations, StagedModel
+from lorapipe.core.batch import MicroBatch
+from lorapipe.core.layout import Layout
+from lorapipe.core.stages import Activations, LossFunction, StagedModel
 from lorapipe.core.token_batch import TokenBatch
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine.layer_runner import LayerRunner
 
 
 class ZeroModule(nn.Module):
-    def __init__(self, model: StagedModel, runner: LayerRunner, ranks: Ranks, *, shards_weights: bool) -> None:
+    def __init__(
+        self, model: StagedModel, layout: Layout, runner: LayerRunner, ranks: Ranks, *, shards_weights: bool
+    ) -> None:
         super().__init__()
         self._runner, self._first_trainable, self._device = runner, model.first_trainable_layer, model.device
-        self._shards_weights = shards_weights
-        specs = model.layer_specs()
+        self._model, self._shards_weights = model, shards_weights
+        head = layout.pipeline_layers - 1
         built: dict[int, _Gathered] = {}
         # The embedding and the head may share a weight, which must be whole until both have been built.
-        for indices in [(0, len(specs) - 1), *((index,) for index in range(1, len(specs) - 1))]:
+        for indices in [(0, head), *((index,) for index in range(1, head))]:
             with ranks.sync_errors():
-                built |= {index: _Gathered(specs[index].build()) for index in indices}
+                built |= {index: _Gathered(model.build_layer(index)) for index in indices}
             for index in indices if shards_weights else ():
                 set_z3_leaf_module(built[index], True)
                 deepspeed.zero.Init(module=built[index], mem_efficient_linear=False, dtype=model.dtype)
@@ -40,13 +44,14 @@ class ZeroModule(nn.Module):
             getattr(parameter, "ds_numel", parameter.numel()) for parameter in self.last_to_first[1].parameters()
         )
 
-    def forward(self, batch: TokenBatch, loss: Callable[[Any, TokenBatch], Tensor]) -> Tensor:
+    def forward(self, micro_batch: MicroBatch, batch: TokenBatch, loss: LossFunction) -> Tensor:
+        batch = self._model.with_rotary_tables(batch)
         activations: Activations = ()
         for index, gathered in enumerate(reversed(self.last_to_first)):
 
             def run(layer: nn.Module, inputs: Activations, index: int = index) -> Activations:
                 outputs = self._runner(layer, index, inputs, batch)
-                return (loss(outputs, batch),) if index == len(self.last_to_first) - 1 else outputs
+                return (loss(outputs, micro_batch),) if index == len(self.last_to_first) - 1 else outputs
 
             if not self._shards_weights:
                 activations = gathered(run, None, *activations)

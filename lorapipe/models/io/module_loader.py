@@ -10,23 +10,25 @@ from torch.nn.utils import parametrize
 
 from lorapipe.config import Config
 from lorapipe.models.io.weights import WeightSource
-from lorapipe.models.lora.linear import ADAPTER, FrozenLinear
-from lorapipe.models.lora.peft_config import AdapterWeights
+from lorapipe.models.lora.experts import ExpertAdapters
+from lorapipe.models.lora.initial_weights import AdapterWeights
+from lorapipe.models.lora.linear import FrozenLinear
 from lorapipe.models.lora.trainable import Trainable
-from lorapipe.models.ops.experts import PROJECTIONS, ExpertAdapters, ExpertProjection, Experts, is_experts
+from lorapipe.models.ops.experts import ExpertProjection, Experts
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 from lorapipe.models.quantization.offload import HostWeight, Prefetcher
 from lorapipe.models.quantization.quantizer import Quantizer
-from lorapipe.models.skeleton import Skeleton
+from lorapipe.models.skeleton import PROJECTIONS, Skeleton, is_experts
 
 
-class Loader:
+class ModuleLoader:
     def __init__(
         self,
         config: Config,
         skeleton: Skeleton,
         trainable: Trainable,
         source: WeightSource,
+        quantizer: Quantizer,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
@@ -37,7 +39,7 @@ class Loader:
         # float16 is too coarse to add small updates to.
         is_bfloat16 = config.lora_weight_dtype == "bfloat16"
         self._trained_dtype = dtype if config.full_fine_tune else torch.bfloat16 if is_bfloat16 else torch.float32
-        self._quantizer = Quantizer(config, device, dtype)
+        self._quantizer = quantizer
         self._adapter_weights = AdapterWeights(config.init_adapter, config.seed)
         self._placed: dict[tuple[nn.Parameter, torch.device], nn.Parameter] = {}
         self._host_weights: list[HostWeight] = []
@@ -74,8 +76,9 @@ class Loader:
                 parametrize.register_parametrization(module, leaf, _Cast(self._dtype), unsafe=True)
         for leaf, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, leaf, self._rebuilt_buffer(module, leaf, buffer).to(device))
-        if isinstance(module, LoraLayer) and module.use_dora.get(ADAPTER):
-            self._start_magnitude(module)
+        if isinstance(module, LoraLayer):
+            for magnitude in module.lora_magnitude_vector.values():
+                self._start_magnitude(module, magnitude.weight)
         return module
 
     def _is_quantizable(self, parameter: Tensor) -> bool:
@@ -155,9 +158,8 @@ class Loader:
         return torch.tensor(getattr(module, f"scalar_{leaf}"), dtype=buffer.dtype)
 
     @torch.no_grad()
-    def _start_magnitude(self, layer: LoraLayer) -> None:
+    def _start_magnitude(self, layer: LoraLayer, magnitude: Tensor) -> None:
         """DoRA's magnitudes start as the norms of the weights that training sees, so that step 0 is the base model."""
-        magnitude = layer.lora_magnitude_vector[ADAPTER].weight
         name = next(name for name, parameter in self.trained.items() if parameter is magnitude)
         if not self._adapter_weights.has(name):
             input_axis = 0 if isinstance(layer.base_layer, nn.Embedding) else 1

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 
-ADAPTER = "default"
-
 
 class LowRank(NamedTuple):
     down: Tensor
@@ -104,13 +102,15 @@ class FusedLoraLinear(lora.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         base = self.base_layer
         weight = base.stored if isinstance(base, FrozenLinear) else PlainWeight(base.weight)
-        adapter = low_rank_of(self)
-        if self.use_dora[ADAPTER]:
-            return _with_bias(self._dora(inputs, weight, adapter), base.bias)
+        (name,) = self.active_adapters
+        adapter = low_rank_of(self, name) if name in self.lora_A else None
+        if adapter and self.use_dora[name]:
+            magnitude = self.lora_magnitude_vector[name].weight
+            return _with_bias(self._dora(inputs, weight, adapter, magnitude), base.bias)
         return _with_bias(project(inputs, weight, adapter), base.bias)
 
-    def _dora(self, inputs: Tensor, weight: FrozenWeight, adapter: LowRank) -> Tensor:
-        gain = (self.lora_magnitude_vector[ADAPTER].weight / row_norms(weight, adapter)).to(inputs.dtype)
+    def _dora(self, inputs: Tensor, weight: FrozenWeight, adapter: LowRank, magnitude: Tensor) -> Tensor:
+        gain = (magnitude / row_norms(weight, adapter)).to(inputs.dtype)
         if not adapter.dropout:
             return gain * project(inputs, weight, adapter)
         # As in PEFT, dropout acts on all that the adapter adds, the rescaling of the frozen matmul included.
@@ -118,9 +118,9 @@ class FusedLoraLinear(lora.Linear):
         return project(inputs - dropped, weight) + gain * project(dropped, weight, adapter._replace(dropout=0.0))
 
 
-def low_rank_of(layer: lora.LoraLayer) -> LowRank:
-    dropout = getattr(layer.lora_dropout[ADAPTER], "p", 0.0) if layer.training else 0.0
-    return LowRank(layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, layer.scaling[ADAPTER], dropout)
+def low_rank_of(layer: lora.LoraLayer, adapter: str) -> LowRank:
+    dropout = getattr(layer.lora_dropout[adapter], "p", 0.0) if layer.training else 0.0
+    return LowRank(layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.scaling[adapter], dropout)
 
 
 @torch.no_grad()

@@ -1,18 +1,20 @@
 """The size of what each adapter adds to its weight, and the cap on it."""
 
+from collections.abc import Iterator
+
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from torch import nn
 
-from lorapipe.models.lora.linear import ADAPTER, LowRank, low_rank_of
-from lorapipe.models.ops.experts import ExpertAdapters
+from lorapipe.models.lora.experts import ExpertAdapters
+from lorapipe.models.lora.linear import LowRank, low_rank_of
 
 
 @torch.no_grad()
-def cap_adapter_norms(stage: nn.Module, cap: float | None) -> list[float]:
+def cap_adapter_norms(stage: nn.Module, adapter: str, cap: float | None) -> list[float]:
     """Shrink each scaled ‖B·A‖ that is over the cap, and return the norms from before, expert by expert."""
     norms = []
-    for down, up, scale, _ in _adapters(stage):
+    for down, up, scale, _ in _matrices(stage, adapter):
         # ‖BA‖² is the sum of (BᵀB)∘(AAᵀ), and both of those are rank by rank.
         squared = ((up.mT.float() @ up.float()) * (down.float() @ down.mT.float())).sum(dim=(-2, -1), keepdim=True)
         norm = scale * squared.clamp(min=0).sqrt()
@@ -24,14 +26,11 @@ def cap_adapter_norms(stage: nn.Module, cap: float | None) -> list[float]:
     return torch.cat(norms).tolist() if norms else []
 
 
-def _adapters(stage: nn.Module) -> list[LowRank]:
-    adapters = []
+def _matrices(stage: nn.Module, adapter: str) -> Iterator[LowRank]:
     for module in stage.modules():
-        if isinstance(module, ExpertAdapters):
-            adapters.append(module.stacked())
-        elif isinstance(module, LoraLayer) and ADAPTER in module.lora_A:
-            adapters.append(low_rank_of(module))
-        elif isinstance(module, LoraLayer):
-            down: Tensor = module.lora_embedding_A[ADAPTER]
-            adapters.append(LowRank(down, module.lora_embedding_B[ADAPTER], module.scaling[ADAPTER]))
-    return adapters
+        if isinstance(module, ExpertAdapters) and adapter in module.lora_A:
+            yield module.stacked(adapter)
+        elif isinstance(module, LoraLayer) and adapter in module.lora_A:
+            yield low_rank_of(module, adapter)
+        elif isinstance(module, LoraLayer) and adapter in module.lora_embedding_A:
+            yield LowRank(module.lora_embedding_A[adapter], module.lora_embedding_B[adapter], module.scaling[adapter])

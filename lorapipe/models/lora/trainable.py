@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lorapipe.config import Config
 from lorapipe.errors import UserError
-from lorapipe.models.lora.linear import ADAPTER, FusedLoraLinear
+from lorapipe.models.lora.linear import FusedLoraLinear
 from lorapipe.models.lora.peft_config import PEFT_PREFIX, lora_config_for
 from lorapipe.models.skeleton import Skeleton
 
@@ -25,7 +25,7 @@ class Trainable:
     lora_config: LoraConfig | None
 
 
-def mark_trainable(config: Config, skeleton: Skeleton) -> Trainable:
+def mark_trainable(config: Config, skeleton: Skeleton, adapter: str) -> Trainable:
     outside = [index for index in config.layer_indices or () if index >= skeleton.layer_count]
     if outside:
         raise UserError(
@@ -35,9 +35,9 @@ def mark_trainable(config: Config, skeleton: Skeleton) -> Trainable:
     if config.full_fine_tune:
         return Trainable(_pick_own_weights(config, skeleton), origins, None)
     lora_config = lora_config_for(config, skeleton)
-    # The chosen and the rejected reply must pass through one and the same model.
-    parameters = add_adapters(skeleton, lora_config, dropout=0.0 if config.rl else config.lora_dropout)
-    origins |= _unwrap_whole_modules(skeleton, origins)
+    dropout = config.lora_dropout if config.objective.allows_dropout else 0.0
+    parameters = add_adapters(skeleton, lora_config, adapter, dropout)
+    origins |= _unwrap_whole_modules(skeleton, adapter, origins)
     return Trainable(parameters, origins, lora_config)
 
 
@@ -55,7 +55,9 @@ def _pick_own_weights(config: Config, skeleton: Skeleton) -> dict[str, nn.Parame
     return parameters
 
 
-def add_adapters(skeleton: Skeleton, lora_config: LoraConfig, dropout: float = 0.0) -> dict[str, nn.Parameter]:
+def add_adapters(
+    skeleton: Skeleton, lora_config: LoraConfig, adapter: str, dropout: float = 0.0
+) -> dict[str, nn.Parameter]:
     """Have PEFT adapt the skeleton in place, and return what trains under the names that PEFT saves it by."""
     injected = copy.deepcopy(lora_config)  # PEFT rewrites the config that it is given.
     injected._register_custom_module({nn.Linear: FusedLoraLinear})
@@ -63,18 +65,20 @@ def add_adapters(skeleton: Skeleton, lora_config: LoraConfig, dropout: float = 0
         with warnings.catch_warnings():
             # About merging into tied weights, which `lorapipe merge` unties.
             warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")
-            adapted = get_peft_model(skeleton.model, injected, low_cpu_mem_usage=True, autocast_adapter_dtype=False)
+            adapted = get_peft_model(
+                skeleton.model, injected, adapter, low_cpu_mem_usage=True, autocast_adapter_dtype=False
+            )
     except (ValueError, TypeError) as error:
         raise UserError(f"PEFT cannot put this adapter on the model: {error}") from error
     for module in adapted.modules():
         if isinstance(module, LoraLayer):
-            module.lora_dropout[ADAPTER] = nn.Dropout(dropout) if dropout else nn.Identity()
+            module.lora_dropout[adapter] = nn.Dropout(dropout) if dropout else nn.Identity()
     everything = dict(adapted.named_parameters(remove_duplicate=False))
-    saved = get_peft_model_state_dict(adapted, everything, save_embedding_layers=False)
+    saved = get_peft_model_state_dict(adapted, everything, adapter, save_embedding_layers=False)
     return {name.removeprefix(PEFT_PREFIX): parameter for name, parameter in saved.items() if parameter.requires_grad}
 
 
-def _unwrap_whole_modules(skeleton: Skeleton, origins: dict[Tensor, str]) -> dict[Tensor, str]:
+def _unwrap_whole_modules(skeleton: Skeleton, adapter: str, origins: dict[Tensor, str]) -> dict[Tensor, str]:
     """Keep only the copy that trains: PEFT's wrapper would have the frozen original loaded too."""
     copies: dict[Tensor, str] = {}
     for name, module in list(skeleton.model.named_modules()):
@@ -82,7 +86,7 @@ def _unwrap_whole_modules(skeleton: Skeleton, origins: dict[Tensor, str]) -> dic
             continue
         if not skeleton.is_text(name):
             raise UserError(f"modules_to_save also picks {name}, outside the text model. Name the modules more fully.")
-        trained = module.modules_to_save[ADAPTER]
+        trained = module.modules_to_save[adapter]
         for leaf, parameter in trained.named_parameters():
             copies[parameter] = origins[module.original_module.get_parameter(leaf)]
         skeleton.model.set_submodule(name, trained)

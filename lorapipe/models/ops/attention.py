@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from lorapipe.core.batch import MIN_SHARED_PREFIX, MicroBatch, Row, TokenSequence
-from lorapipe.core.token_batch import Spans, TokenBatch, collate
+from lorapipe.core.token_batch import Spans, collate
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ class SpanAttention:
         return "variable-length flash attention" if self.flash else "SDPA" if self.use_sdpa else "eager attention"
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+        query_lengths, key_lengths = spans.query_lengths.tolist(), spans.key_lengths.tolist()
         if spans.key_index is not None:
             key, value = key.index_select(0, spans.key_index), value.index_select(0, spans.key_index)
         # Flash attention has no cap, and sinks would need the gradient of its log-sum-exp, which it drops.
@@ -64,13 +65,13 @@ class SpanAttention:
                 value,
                 spans.query_bounds,
                 spans.key_bounds,
-                max(spans.query_lengths),
-                max(spans.key_lengths),
+                max(query_lengths),
+                max(key_lengths),
                 scale=scoring.scale,
                 window_size=(scoring.window - 1 if scoring.window else -1, 0),
                 enable_gqa=key.shape[1] != query.shape[1],
             )
-        pieces = query.split(spans.query_lengths), key.split(spans.key_lengths), value.split(spans.key_lengths)
+        pieces = query.split(query_lengths), key.split(key_lengths), value.split(key_lengths)
         outputs = [
             self._one_span(*(tensor.transpose(0, 1)[None] for tensor in span), scoring=scoring)[0].transpose(0, 1)
             for span in zip(*pieces, strict=True)
@@ -182,7 +183,9 @@ def _output_and_gradients(
 ) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     *inputs, upstream = (
-        torch.randn(sum(spans.query_lengths), heads, head_size, generator=generator).to(device, dtype).requires_grad_()
+        torch.randn(int(spans.query_lengths.sum()), heads, head_size, generator=generator)
+        .to(device, dtype)
+        .requires_grad_()
         for heads in (4, 2, 2, 4)
     )
     output = attention(inputs[0], inputs[1], inputs[2], spans, scoring)
@@ -197,7 +200,8 @@ def _registered_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    token_batch: TokenBatch,
+    spans: Spans,
+    window: int | None,
     span_attention: SpanAttention,
     scaling: float,
     dropout: float = 0.0,
@@ -207,10 +211,10 @@ def _registered_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, tokens, head size], and returns [rows, tokens, heads, head size]."""
-    scoring = Scoring(scaling, token_batch.window or sliding_window, softcap, s_aux, dropout)
+    scoring = Scoring(scaling, window or sliding_window, softcap, s_aux, dropout)
     flat_query, flat_key, flat_value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    output = span_attention(flat_query, flat_key, flat_value, token_batch.spans, scoring)
-    return output.unflatten(0, token_batch.input_ids.shape), None
+    output = span_attention(flat_query, flat_key, flat_value, spans, scoring)
+    return output.unflatten(0, (query.shape[0], query.shape[2])), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _registered_attention)

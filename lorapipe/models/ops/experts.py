@@ -3,43 +3,11 @@
 from collections.abc import Callable
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from lorapipe.models.lora.linear import ADAPTER, LowRank, project
+from lorapipe.models.lora.experts import ExpertAdapters
+from lorapipe.models.lora.linear import LowRank, project
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
-
-PROJECTIONS = ("gate_up_proj", "down_proj")
-_NAMES_ON_DISK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
-
-
-def aliases(module_name: str) -> list[str]:
-    """The names that a config may give a module: experts also answer to those that their matrices have on disk."""
-    parent, _, leaf = module_name.rpartition(".")
-    on_disk = _NAMES_ON_DISK.get(leaf, ()) if parent.endswith(".experts") else ()
-    return [module_name, *(f"{parent}.{name}" for name in on_disk)]
-
-
-def is_experts(module: nn.Module) -> bool:
-    """Transformers keeps a layer's experts as two 3-D parameters."""
-    own = dict(module.named_parameters(recurse=False))
-    return all(name in own and own[name].ndim == 3 for name in PROJECTIONS)
-
-
-class ExpertAdapters(nn.Module):
-    """PEFT's two matrices for one projection of all experts."""
-
-    def __init__(self, wrapper: LoraLayer) -> None:
-        super().__init__()
-        self.down, self.up = wrapper.lora_A[ADAPTER].weight, wrapper.lora_B[ADAPTER].weight
-        self.scale, self.expert_count = wrapper.scaling[ADAPTER], wrapper.num_experts
-        self.dropout = getattr(wrapper.lora_dropout[ADAPTER], "p", 0.0)
-
-    def stacked(self) -> LowRank:
-        """Views with the expert first. PEFT lays A out expert by expert, and interleaves the columns of B."""
-        down = self.down.view(self.expert_count, -1, self.down.shape[1])
-        up = self.up.view(self.up.shape[0], -1, self.expert_count).permute(2, 0, 1)
-        return LowRank(down, up, self.scale, self.dropout if self.training else 0.0)
 
 
 class ExpertProjection(nn.Module):
@@ -52,8 +20,8 @@ class ExpertProjection(nn.Module):
 
     def per_expert(self) -> Callable[[int, Tensor], Tensor]:
         adapters: list[LowRank] = []
-        if self.adapters is not None:
-            downs, ups, scale, dropout = self.adapters.stacked()
+        if self.adapters is not None and (stacked := self.adapters.active()):
+            downs, ups, scale, dropout = stacked
             adapters = [LowRank(down, up, scale, dropout) for down, up in zip(downs, ups.contiguous(), strict=True)]
 
         def run(expert: int, inputs: Tensor) -> Tensor:

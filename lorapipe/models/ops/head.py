@@ -1,4 +1,4 @@
-"""From hidden states to the log-probabilities of the trained tokens, without the logits ever being whole."""
+"""From hidden states to the log-probabilities of the trained tokens, a chunk of logits at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class ChunkedHead:
     logits_of: Callable[[Tensor], Tensor]
     vocab_size: int
     trains: bool
-    sharpness: float = 1.0
+    logit_scale: float = 1.0
     """Multiplies the logits, for the objective and not for the statistics."""
 
     def __call__(self, hidden: Tensor, targets: Tensor, wants_statistics: bool) -> tuple[Tensor, Tensor | None]:
@@ -49,7 +49,7 @@ class ChunkedHead:
             # The cross-entropy's gradient in the logits is the probabilities, less one at the target.
             surplus = distribution.exp_().scatter_(1, targets[:, None], log_probs.expm1())
         (hidden_gradients,) = torch.autograd.grad(logits, start, surplus.to(logits.dtype))
-        return _KnownGradient.apply(hidden, log_probs[:, 0], hidden_gradients.mul_(-self.sharpness)), statistics
+        return _KnownGradient.apply(hidden, log_probs[:, 0], hidden_gradients.mul_(-self.logit_scale)), statistics
 
     def _chunk(self, hidden: Tensor, targets: Tensor, wants_statistics: bool) -> tuple[Tensor, Tensor | None]:
         distribution, statistics = self._distribution(self.logits_of(hidden), targets, hidden, wants_statistics)
@@ -60,8 +60,8 @@ class ChunkedHead:
     ) -> tuple[Tensor, Tensor | None]:
         distribution = logits.log_softmax(dim=-1, dtype=torch.float32)
         statistics = _statistics(distribution, targets, hidden) if wants_statistics else None
-        if self.sharpness != 1:
-            distribution = (distribution * self.sharpness).log_softmax(dim=-1)
+        if self.logit_scale != 1:
+            distribution = (distribution * self.logit_scale).log_softmax(dim=-1)
         return distribution, statistics
 
 

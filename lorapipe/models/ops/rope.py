@@ -74,9 +74,7 @@ class Rope:
         self._is_dynamic_yarn = keys.rope_scaling is not None and keys.rope_scaling.type == "dynamic-yarn"
         self._has_layer_types = "rope_type" not in text_config.rope_parameters
         self._fixed: dict[str | None, tuple[Tensor, Tensor]] = {}
-        # One micro-batch passes through all of a stage's layers before the next does.
-        self._latest_batch: TokenBatch | None = None
-        self._latest: dict[str | None, tuple[Tensor, Tensor]] = {}
+        self._layer_types = dict.fromkeys(getattr(text_config, "layer_types", None) or [None])
 
     def is_fixed_up_to(self, length: int) -> bool:
         """Whether all rows up to this long have the same frequencies."""
@@ -85,22 +83,21 @@ class Rope:
             return length <= parameters["original_max_position_embeddings"]
         return parameters["rope_type"] != "dynamic" or length <= self._config.max_position_embeddings
 
-    def tables(self, batch: TokenBatch, layer_type: str | None) -> tuple[Tensor, Tensor]:
-        kind = layer_type if self._has_layer_types else None
-        if batch is not self._latest_batch:
-            self._latest_batch, self._latest = batch, {}
-        if kind not in self._latest:
-            self._latest[kind] = self._for_batch(batch, kind)
-        return self._latest[kind]
+    def tables(self, batch: TokenBatch) -> dict[str | None, tuple[Tensor, Tensor]]:
+        """The cosines and the sines for each type of layer."""
+        if self._has_layer_types:
+            return {layer_type: self._for_batch(batch, layer_type) for layer_type in self._layer_types}
+        return dict.fromkeys(self._layer_types, self._for_batch(batch, None))
 
     def _for_batch(self, batch: TokenBatch, kind: str | None) -> tuple[Tensor, Tensor]:
-        longest, positions = max(batch.span_lengths), batch.position_ids
+        lengths, positions = batch.span_lengths.tolist(), batch.position_ids
+        longest = max(lengths)
         if self.is_fixed_up_to(longest):
             if kind not in self._fixed or len(self._fixed[kind][0]) < longest:
                 self._fixed[kind] = self._for_length(longest, kind, batch.device)
             cos, sin = self._fixed[kind]
             return cos[positions], sin[positions]
-        spans = zip(batch.span_lengths, positions.flatten().split(batch.spans.query_lengths), strict=True)
+        spans = zip(lengths, positions.flatten().split(batch.spans.query_lengths.tolist()), strict=True)
         rows = [[table[own] for table in self._for_length(length, kind, batch.device)] for length, own in spans]
         cos, sin = (torch.cat(tables).unflatten(0, positions.shape) for tables in zip(*rows, strict=True))
         return cos, sin

@@ -10,10 +10,10 @@ import torch
 from bitsandbytes.functional import QuantState
 from torch import Tensor
 
-from lorapipe.config.schema.model import BitsAndBytes, Hqq, ModelKeys
+from lorapipe.config.schema.model import BitsAndBytes, Hqq, Quantization
 from lorapipe.errors import UserError
-from lorapipe.models.ops.experts import aliases
 from lorapipe.models.quantization.frozen import FourBitWeight, FrozenWeight, HqqWeight, Int8Weight, PlainWeight
+from lorapipe.models.skeleton import aliases
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ PIECE = 2**20
 
 
 class Quantizer:
-    def __init__(self, config: ModelKeys, device: torch.device, dtype: torch.dtype) -> None:
-        self._bnb, self._hqq = config.bnb, config.quantization.hqq
+    def __init__(self, quantization: Quantization, device: torch.device, dtype: torch.dtype) -> None:
+        self._bnb, self._hqq = quantization.bnb, quantization.hqq
         self._device, self._dtype = device, dtype
 
     def applies_to(self, module_name: str) -> bool:

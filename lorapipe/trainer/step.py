@@ -2,20 +2,21 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from lorapipe.config import Config
-from lorapipe.core.batch import Step
+from lorapipe.core.batch import DEFAULT_ADAPTER, Step
 from lorapipe.core.state import Metrics
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import Engine, LrSchedule, Update
 from lorapipe.engine.usage import peak_memory_bytes
 from lorapipe.errors import LorapipeError
 from lorapipe.models.lora.norms import cap_adapter_norms
-from lorapipe.trainer.metrics import histogram
-from lorapipe.trainer.scoring import ScoredPass, Scorer
+from lorapipe.trainer.loss import StepLoss
+from lorapipe.trainer.metrics import MetricsReducer, histogram
+from lorapipe.trainer.reference_cache import Reference
 
 logger = logging.getLogger(__name__)
 
@@ -33,40 +34,50 @@ class _RankReport:
     adapter_norms: list[float]
 
 
-class Stepper:
-    def __init__(self, config: Config, engine: Engine, scorer: Scorer, ranks: Ranks, rate: LrSchedule) -> None:
-        self._config, self._engine, self._scorer, self._ranks, self._rate = config, engine, scorer, ranks, rate
+class TrainStep:
+    def __init__(
+        self,
+        config: Config,
+        engine: Engine,
+        ranks: Ranks,
+        lr_schedule: LrSchedule,
+        reference: Reference | None,
+        reducer: MetricsReducer,
+    ) -> None:
+        self._config, self._engine, self._ranks = config, engine, ranks
+        self._lr_schedule, self._reference, self._reducer = lr_schedule, reference, reducer
         self._skips_in_a_row = 0
 
-    def train(self, step: Step, *, detailed: bool) -> Metrics:
+    def __call__(self, step: Step, *, detailed: bool) -> Metrics:
         """The metrics that cost something are taken only when `detailed`."""
         config, engine = self._config, self._engine
         started = time.perf_counter()
-        rate = self._rate.at(step.number)
-        work = ScoredPass(self._scorer, step.micro_batches, self._scorer.window(step.number), detailed)
-        update = engine.train(work, rate)
+        lr, window = self._lr_schedule.at(step.number), config.attention_window(step.number)
+        micro_batches = [replace(each, window=window, wants_statistics=detailed) for each in step.micro_batches]
+        loss = StepLoss(config, micro_batches, self._reference)
+        update = engine.train(micro_batches, loss, lr)
 
         adapter_norms = []
         if not config.full_fine_tune and (detailed or config.scale_weight_norms):
             with engine.gathered_adapters():
-                adapter_norms = cap_adapter_norms(engine.module, config.scale_weight_norms)
+                adapter_norms = cap_adapter_norms(engine.module, DEFAULT_ADAPTER, config.scale_weight_norms)
         if update.grad_norm is None:
             metrics = Metrics()
             self._note_skip(step, update)
         else:
-            metrics = self._scorer.metrics([work], sum_loss=config.loss_reduction == "sum")
+            metrics = self._reducer.reduce([loss], sum_loss=config.loss_reduction == "sum")
             metrics.scalars["grad_norm"] = update.grad_norm
             self._skips_in_a_row = 0
 
         busy_seconds = engine.clock.seconds() if detailed else 0.0
         peak = peak_memory_bytes(engine.device)
         reports = self._ranks.gather(
-            _RankReport(engine.stage, engine.replica, work.computed_tokens, busy_seconds, peak, adapter_norms)
+            _RankReport(engine.stage, engine.replica, engine.computed_tokens, busy_seconds, peak, adapter_norms)
         )
         seconds = time.perf_counter() - started
         engine.counters["total_tokens"] += step.tokens
         engine.counters["total_tokens_with_padding"] += sum(r.computed_tokens for r in reports if r.stage == 0)
-        metrics.scalars |= {"lr": rate, "epoch": step.epochs_done, "tokens_per_second": step.tokens / seconds}
+        metrics.scalars |= {"lr": lr, "epoch": step.epochs_done, "tokens_per_second": step.tokens / seconds}
         if detailed:
             metrics.scalars |= engine.counters
             metrics.scalars["tokens_per_second_per_device"] = step.tokens / seconds / self._ranks.world_size

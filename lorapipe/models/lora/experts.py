@@ -1,0 +1,25 @@
+"""The adapters on one projection of all of a layer's experts."""
+
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from lorapipe.models.lora.linear import LowRank, low_rank_of
+
+
+class ExpertAdapters(nn.Module):
+    """Takes over the matrices of PEFT's wrapper, without the frozen experts that it wraps."""
+
+    def __init__(self, wrapper: LoraLayer) -> None:
+        super().__init__()
+        self.lora_A, self.lora_B, self.lora_dropout = wrapper.lora_A, wrapper.lora_B, wrapper.lora_dropout
+        self.scaling, self.expert_count = wrapper.scaling, wrapper.num_experts
+        self._active_adapter: str = wrapper.active_adapters[0]
+
+    def active(self) -> LowRank | None:
+        return self.stacked(self._active_adapter) if self._active_adapter in self.lora_A else None
+
+    def stacked(self, adapter: str) -> LowRank:
+        """Views with the expert first. PEFT lays A out expert by expert, and interleaves the columns of B."""
+        down, up, scale, dropout = low_rank_of(self, adapter)
+        down = down.view(self.expert_count, -1, down.shape[1])
+        return LowRank(down, up.view(up.shape[0], -1, self.expert_count).permute(2, 0, 1), scale, dropout)

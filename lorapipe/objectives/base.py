@@ -1,0 +1,84 @@
+"""What every objective tells the trainer."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from inspect import isabstract
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from lorapipe.objectives.scores import SequenceScores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lorapipe.core.batch import Row
+
+OBJECTIVES: dict[str, type["Objective"]] = {}
+"""By `[rl] method`. A later class replaces an earlier one, so a plugin wins over a built-in objective."""
+
+
+class RowKind(StrEnum):
+    SEQUENCES = "sequences"
+    """Each row is one sequence: a conversation, some text or its tokens."""
+    PAIRS = "pairs"
+    """Each row is a chosen and a rejected sequence."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    value: "Tensor"
+    """The micro-batch's terms, or their sum. Never their mean: the trainer divides by the whole step's count."""
+    metrics: Mapping[str, "Tensor"] = field(default_factory=dict)
+    """The mean of each over the step is logged under its name."""
+
+
+class Objective(BaseModel):
+    """A subclass registers itself, and its annotated attributes become keys of the `[rl]` table."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, ignored_types=(int, float, str, tuple)
+    )
+
+    method: ClassVar[str | None]
+    """Its name in `[rl]`. Default: the class's name in lower case. None keeps it out of that table."""
+    rows: ClassVar[RowKind] = RowKind.SEQUENCES
+    needs_reference: ClassVar[bool] = False
+    """Whether the scores must include those that the model gave before its first update."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        cls.method = vars(cls).get("method", cls.__name__.lower())
+        if cls.method and not isabstract(cls):
+            OBJECTIVES[cls.method] = cls
+
+    @abstractmethod
+    def loss(self, scores: SequenceScores) -> Loss:
+        """Of one micro-batch, which has at least one row."""
+
+    def count(self, row: "Row") -> int:
+        """The row's share of what a step's loss is divided by: one for a pair, and else its trained tokens."""
+        return 1 if self.rows == RowKind.PAIRS else row.sequences[0].trained_tokens
+
+    @property
+    def allows_dropout(self) -> bool:
+        """Log-probabilities that are compared with each other must come from one and the same model."""
+        return self.rows != RowKind.PAIRS and not self.needs_reference
+
+    @property
+    def logit_scale(self) -> float:
+        """Multiplies the logits before the log-probabilities are taken."""
+        return 1.0
+
+
+def reward_metrics(rewards: "Tensor") -> dict[str, "Tensor"]:
+    """From [pairs, 2] rewards."""
+    chosen, rejected = rewards.unbind(dim=1)
+    return {
+        "reward_chosen": chosen,
+        "reward_rejected": rejected,
+        "reward_margin": chosen - rejected,
+        "reward_accuracy": chosen > rejected,
+    }

@@ -1,0 +1,47 @@
+"""The loss function that the engine calls: the objective and the routers' loss, over the whole step's count."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lorapipe.config import Config
+from lorapipe.core.batch import MicroBatch
+from lorapipe.core.stages import Predictions
+from lorapipe.objectives import Loss, SequenceScores
+from lorapipe.trainer.reference_cache import Reference
+
+STATISTICS = "statistics"
+
+
+class StepLoss:
+    """Of a step, or of a stretch of an eval set. It keeps what each micro-batch adds to the metrics."""
+
+    def __init__(self, config: Config, micro_batches: Sequence[MicroBatch], reference: Reference | None) -> None:
+        self._objective, self._reference = config.objective, reference
+        # Counted before the first forward pass, so that the update does not depend on how the rows are cut.
+        self.count = sum(self._objective.count(row) for micro_batch in micro_batches for row in micro_batch.rows)
+        self._divisor = max(1, self.count) if config.loss_reduction == "mean" else 1
+        self._balancing_coef, self._micro_batch_count = config.load_balancing_loss_coef, len(micro_batches)
+        self.values: dict[str, list[Tensor]] = defaultdict(list)
+
+    def __call__(self, predictions: Predictions, micro_batch: MicroBatch) -> Tensor:
+        terms = self._terms(predictions.log_probs, micro_batch)
+        loss = terms.value.sum() / self._divisor
+        metrics = {**terms.metrics, "loss": terms.value}
+        if predictions.balancing_losses:
+            # Cut to nothing for a filler, which must not count in the mean.
+            pooled, per_layer = (value[None][: len(micro_batch.rows)] for value in predictions.balancing_losses)
+            metrics |= {"load_balancing_loss": pooled, "alternate_load_balancing_loss": per_layer}
+            loss = loss + self._balancing_coef * pooled.sum() / self._micro_batch_count
+        for name, values in metrics.items():
+            self.values[name].append(values.detach().float().flatten())
+        if predictions.statistics is not None:
+            self.values[STATISTICS].append(predictions.statistics)
+        return loss
+
+    def _terms(self, log_probs: Tensor, micro_batch: MicroBatch) -> Loss:
+        if not micro_batch.rows:
+            return Loss(log_probs)  # A filler has no tokens, but its backward pass must still run.
+        reference = self._reference.look_up(micro_batch) if self._reference else None
+        return self._objective.loss(SequenceScores(micro_batch.rows, log_probs, reference))
