@@ -227,6 +227,8 @@ def compare_starts(sides: tuple[Side, Side], repetitions: int) -> int:
 
     print(f"| Start | Side | {' | '.join(f'`{text}`' for text in MILESTONES)} |\n|---|---|---|---|---|", flush=True)
     for side in sides:
+        # As an installation does. Under PYTHONDONTWRITEBYTECODE a start would not, and only one side might have it.
+        side.output_of("-m", "compileall", "-q", side.source / "lorapipe")
         show("warming", side, time_start(side))
     times: dict[Side, list[list[float]]] = {side: [] for side in sides}
     for repetition in range(1, repetitions + 1):
