@@ -11,7 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from lorapipe.core.text import SAMPLE_BYTES
 from lorapipe.dataloader.readers import delimited, json_rows, text
+from lorapipe.dataloader.readers.files import open_text
 from lorapipe.errors import UserError
 from tests.dataloader.support import chat, json_lines, reply, report_of, user
 from tests.support.tiny import byte_tokenizer
@@ -44,6 +46,7 @@ FILES = {
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "utf16.jsonl": LINES.encode("utf-16"),
     "utf16-no-mark.jsonl": LINES.encode("utf-16-be"),
+    "utf32.jsonl": LINES.encode("utf-32"),
     "crlf-blank.jsonl": "\r\n" + LINES.replace("\n", "\r\n \r\n"),
     "joined.jsonl": "\ufeff" + LINES.replace("\n", "\n\ufeff", 1),
     "lines.json": LINES,
@@ -77,6 +80,25 @@ def expected(pairs=PAIRS):
 @pytest.mark.parametrize("name", FILES)
 def test_every_form_gives_the_clean_rows(space, name):
     assert space.texts(space.prepare(space.write(name, FILES[name])).train) == expected()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "story",
+    [
+        "\u201cIt was a dark night,\u201d she said.\n",
+        "一 is one, and so on.\n",
+        "\x1b[32mINFO\x1b[0m all is well\n" * 50,
+        "Plain for longer than the sample. " * 200 + "Café.",
+        "a" * (SAMPLE_BYTES - 1) + "😀 is cut by the sample's end in UTF-8.",
+        "a" * (SAMPLE_BYTES // 2 - 1) + "😀 is cut by it in UTF-16.",
+    ],
+    ids=lambda story: str(len(story)),
+)
+def test_text_is_decoded_whatever_it_begins_with(tmp_path, story, encoding):
+    (tmp_path / "a.txt").write_bytes(story.encode(encoding))
+    with open_text(tmp_path / "a.txt") as file:
+        assert file.read() == story
 
 
 def test_a_reply_that_is_json_stays_text(space):
@@ -159,6 +181,8 @@ BROKEN = {
     "twice.jsonl": ('{"prompt": "a", "prompt": "b", "completion": "c"}', "line 1: the key 'prompt' occurs twice"),
     "twice.json": (f'[{GOOD},\n{{"prompt": "a", "prompt": "b"}}]', r"line 2 \(row 2\): the key 'prompt'"),
     "latin.jsonl": (LINES.encode("latin-1"), "line 2: .*save the file as UTF-8"),
+    "bom-latin.jsonl": (b"\xef\xbb\xbf" + LINES.encode("latin-1"), "line 2: .*save the file as UTF-8"),
+    "gbk.txt": ("one\n你好世界".encode("gbk"), "line 2: .*save the file as UTF-8"),
     "latin.csv": (CSV.encode("latin-1"), "line 3: .*save the file as UTF-8"),
     "latin.txt": ("one\ncafé".encode("latin-1"), "line 2: .*save the file as UTF-8"),
     "half.jsonl": ('{"prompt": "a", "completion": "\\ud83d"}', "line 1: .*surrogate"),

@@ -171,7 +171,8 @@ def test_added_tokens_grow_the_vocabulary_and_are_reported(space):
 
 def test_the_tokenizer_carries_the_template_that_is_trained(space):
     entry, own = space.entry([chat("Q", "A")]), "{{ messages }}"
-    for given, text in [("tulu", template_text("tulu")), (own, own), (str(space.write("t.jinja", own)), own)]:
+    files = [str(space.write(f"{encoding}.jinja", own.encode(encoding))) for encoding in ("utf-8", "utf-16")]
+    for given, text in [("tulu", template_text("tulu")), (own, own), *((file, own) for file in files)]:
         assert load_tokenizer(space.config(entry, chat_template=given)).chat_template == text
     with pytest.raises(UserError, match="Did you mean 'chatml'"):
         load_tokenizer(space.config(entry, chat_template="chatlm"))

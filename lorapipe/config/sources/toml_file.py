@@ -12,7 +12,7 @@ from typing import Any
 
 from lorapipe.config.findings import Findings
 from lorapipe.config.key_types import dotted
-from lorapipe.core.byte_order import marked_encoding
+from lorapipe.core.text import detect_encoding
 from lorapipe.errors import UserError, did_you_mean
 
 MAX_BYTES = 1 << 20
@@ -53,7 +53,7 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path}: cannot be read: {error.strerror}.") from error
     if len(data) > MAX_BYTES:
         raise UserError(f"{path}: a config file may hold 1 MiB at most. Is this the right file?")
-    text = data.decode(_encoding(data), errors="replace")
+    text = data.decode(detect_encoding(data), errors="replace")
     # Marks are left inside when files are joined; some old tools end a file with Ctrl-Z or padding.
     text = re.sub("(?m)^\ufeff+", "", re.sub("\r+\n|\r", "\n", text)).rstrip("\x1a\0")
     if "\0" in text:
@@ -90,13 +90,6 @@ def parse_toml(text: str, findings: Findings) -> dict[str, Any]:
         else:
             findings.mistakes.append((None, f"{error}. A quote or a bracket is never closed."))
         raise findings.error() from error
-
-
-def _encoding(data: bytes) -> str:
-    if marked := marked_encoding(data):
-        return marked
-    # A config begins with an ASCII character, which in UTF-16 has one zero byte.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
 
 
 def _statements(text: str, findings: Findings) -> Iterator[_Statement]:

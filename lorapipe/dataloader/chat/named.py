@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lorapipe.core.text import detect_encoding
 from lorapipe.errors import UserError, did_you_mean
 
 _FOLDER = Path(__file__).parent / "templates"
@@ -14,7 +15,7 @@ def template_text(template: str) -> str:
         return template
     path = _FOLDER / f"{template.lower()}.jinja" if template.lower() in NAMES else Path(template)
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding=detect_encoding(path.read_bytes()))
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"chat_template = '{template}' is not one of {', '.join(NAMES)}, a UTF-8 file or a template's text."

@@ -13,7 +13,7 @@ from typing import IO, Any
 import xxhash
 import zstandard
 
-from lorapipe.core.byte_order import marked_encoding
+from lorapipe.core.text import SAMPLE_BYTES, detect_encoding
 from lorapipe.errors import UserError
 
 FORMATS = {
@@ -124,17 +124,8 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Lines end in `\\n`. Bytes that are not UTF-8 come as surrogates, so that the reader can name their line."""
     with open_bytes(path) as file:
-        encoding = _encoding(file.peek(256)[:256])
+        encoding = detect_encoding(file.peek(SAMPLE_BYTES))
         yield io.TextIOWrapper(file, encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "strict")
-
-
-def _encoding(start: bytes) -> str:
-    if marked := marked_encoding(start):
-        return marked
-    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-        if high_bytes.count(0) > len(high_bytes) / 2:
-            return encoding
-    return "utf-8-sig"
 
 
 @contextmanager

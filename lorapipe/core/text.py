@@ -1,0 +1,21 @@
+"""The encoding of a text file that a user has saved."""
+
+import chardet
+
+SAMPLE_BYTES = 4096
+
+# A wrong guess at a legacy code page would go unnoticed. Such a file is read as UTF-8, and its bad lines are named.
+_UNICODE = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+
+
+def detect_encoding(start: bytes) -> str:
+    """The codec for a file that begins with these bytes. It drops a byte-order mark."""
+    # Not `json.detect_encoding`, which takes unmarked UTF-16 for UTF-8 when it begins with a smart quote.
+    found = chardet.detect(
+        start[:SAMPLE_BYTES],
+        include_encodings=_UNICODE,
+        no_match_encoding=None,
+        empty_input_encoding=None,
+        compat_names=False,
+    )
+    return found["encoding"] or "utf-8-sig"
