@@ -41,6 +41,13 @@ def arrow_bytes(writer):
     return sink.getvalue().to_pybytes()
 
 
+def with_largest_window(data):
+    """As `zstd --long=31` writes from a pipe."""
+    settings = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    return stream.compress(data) + stream.flush()
+
+
 FILES = {
     "clean.jsonl": LINES,
     "bom.jsonl": LINES.encode("utf-8-sig"),
@@ -60,6 +67,8 @@ FILES = {
     "odd [v2] *é#%20.jsonl": LINES,
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.jsonl.zst": zstandard.compress(LINES[:50].encode()) + zstandard.compress(LINES[50:].encode()),
+    "short-frame.jsonl.zst": b"".join(map(zstandard.compress, (b"\xff", LINES.encode("utf-16")[1:]))),
+    "long-window.jsonl.zst": with_largest_window(LINES.encode()),
     "clean.csv": CSV,
     "excel.csv": ("sep=;\n" + with_delimiter(";")).replace("\n", "\r\n").encode("utf-8-sig"),
     "title.csv": "My data, 2026\n\n" + CSV.replace("prompt,completion", " PROMPT ,Completion") + ",\n\n",
@@ -68,6 +77,8 @@ FILES = {
     "a.csv.gz": gzip.compress(CSV.encode()),
     "a.parquet": arrow_bytes(pq.ParquetWriter),
     "a.parquet.gz": gzip.compress(arrow_bytes(pq.ParquetWriter)),
+    "a.parquet.zst": zstandard.compress(arrow_bytes(pq.ParquetWriter)),
+    "file.arrow.zst": zstandard.compress(arrow_bytes(pa.ipc.new_file)),
     "file.arrow": arrow_bytes(pa.ipc.new_file),
     "stream.arrow": arrow_bytes(pa.ipc.new_stream),
 }
@@ -204,6 +215,7 @@ BROKEN = {
     "header.csv": ("prompt,prompt,completion\na,b,c\n", "line 1: two columns have one name"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "damaged or cut off"),
     "cut.jsonl.zst": (zstandard.compress(LINES.encode())[:-4], "damaged or cut off"),
+    "cut-frame.jsonl.zst": (FILES["a.jsonl.zst"][:-4], "damaged or cut off"),
     "cut.parquet": (FILES["a.parquet"][:-30], "damaged"),
     "lfs.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "book.xlsx": (b"PK\x03\x04", "save it as CSV"),

@@ -2,8 +2,10 @@
 
 import glob
 import gzip
+import hashlib
 import io
 import re
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,10 +13,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import xxhash
-import zstandard
 
 from lorapipe.core.text import SAMPLE_BYTES, detect_encoding
 from lorapipe.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 FORMATS = {
     ".json": "json",
@@ -34,6 +40,7 @@ FORMATS = {
     ".bin": "megatron",
 }
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_LARGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # For files from `zstd --long`.
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
@@ -96,10 +103,8 @@ def _files_of_split(folder: Path, files: list[Path], split: str | None) -> list[
 def content_digest(files: Iterable[Path]) -> list[str]:
     digests = []
     for path in files:
-        digest = xxhash.xxh3_128()
         with _reading(path), path.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
+            digest = hashlib.file_digest(file, xxhash.xxh3_128)
         digests.append(f"{format_of(path)}:{digest.hexdigest()}")
     return digests
 
@@ -112,7 +117,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
         if magic.startswith(b"\x1f\x8b"):
             file = io.BufferedReader(stack.enter_context(gzip.open(file)))
         elif magic == b"\x28\xb5\x2f\xfd":
-            file = io.BufferedReader(_ZstdFrames(file))
+            file = io.BufferedReader(stack.enter_context(zstd.ZstdFile(file, options=_LARGEST_WINDOW)))
         elif magic == b"PK\x03\x04":
             raise UserError(f"{path}: this is a zip archive or a workbook. Unpack it, or save it as CSV.")
         elif file.peek(40).startswith(b"version https://git-lfs"):
@@ -132,37 +137,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError, UnicodeDecodeError) as error:
+    except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: the file is damaged or cut off ({error}).") from error
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror or error}).") from error
-
-
-class _ZstdFrames(io.RawIOBase):
-    """zstandard's own reader takes the end of a cut-off file for the end of the data."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._blocks = self._decompress(file)
-        self._pending = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._pending = self._pending or memoryview(next(self._blocks, b""))
-        count = min(len(buffer), len(self._pending))
-        buffer[:count], self._pending = self._pending[:count], self._pending[count:]
-        return count
-
-    @staticmethod
-    def _decompress(file: IO[bytes]) -> Iterator[bytes]:
-        decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-        frame, unused = decompressor.decompressobj(), b""
-        while compressed := unused or file.read(2**12):
-            if frame.eof:
-                frame = decompressor.decompressobj()
-            if block := frame.decompress(compressed):
-                yield block
-            unused = frame.unused_data
-        if not frame.eof:
-            raise EOFError("it ends inside a zstd frame")
