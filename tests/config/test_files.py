@@ -156,6 +156,8 @@ def test_the_home_folder_is_expanded(load, folder, monkeypatch):
     ("override", "words"),
     [
         ("model=/no/such/model", "no such folder."),
+        ("model=owner/a..b", "no such folder"),
+        ("datasets.0.dataset_path=owner/set-", "no such file or folder"),
         ("model=./train.jsonl", "this is a file"),
         ("model=https://huggingface.co/owner/name/tree/main", "'owner/name'"),
         ("datasets.0.dataset_path=trian.jsonl", "Did you mean 'train.jsonl'?"),

@@ -109,7 +109,7 @@ def test_a_failed_upload_loses_nothing_and_resuming_tries_it_again(tmp_path, api
     assert snapshot(second.folder / "final") == snapshot(run(tmp_path / "plain").folder / "final")
 
 
-@pytest.mark.parametrize("repo_id", ["", "a/b/c", "my model", "https://example.invalid/me/adapter"])
+@pytest.mark.parametrize("repo_id", ["", "a/b/c", "my model", "me/a--b", "me/.a", "https://example.invalid/me/adapter"])
 def test_a_repo_id_that_the_hub_would_refuse_is_refused_at_once(repo_id):
     with pytest.raises(ValidationError, match="owner/name"):
         make_config("runs", hub={"repo_id": repo_id})

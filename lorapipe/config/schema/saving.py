@@ -1,11 +1,11 @@
 """Keys that say what a run writes, when, and what it resumes from."""
 
-import re
 from pathlib import Path
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from lorapipe.config.schema.table import DtypeName, Table
+from lorapipe.core.hub_ids import is_hub_id
 
 
 class Hub(Table):
@@ -19,8 +19,8 @@ class Hub(Table):
     @field_validator("repo_id")
     @classmethod
     def _check_repo_id(cls, repo_id: str) -> str:
-        if not re.fullmatch(r"([\w.-]+/)?[\w.-]{1,96}", repo_id, re.ASCII):
-            raise ValueError("must be 'owner/name' or 'name', in letters, digits, '-', '_' and '.'")
+        if not is_hub_id(repo_id):
+            raise ValueError("must be 'owner/name' or 'name', of letters, digits, '_', and lone inner '-' or '.'")
         return repo_id
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from lorapipe.config.findings import Findings, show
 from lorapipe.config.schema import Config
 from lorapipe.config.schema.data import DatasetEntry
+from lorapipe.core.hub_ids import is_hub_id
 from lorapipe.errors import UserError, did_you_mean
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DATA_FILE = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|parquet|arrow|te?xt|md|ya?ml|bin|idx|gz|zstd?|xlsx?)$")
 
 Finder = Callable[[str, Sequence[Path]], str]
@@ -52,7 +52,7 @@ def resolve_paths(config: Config, findings: Findings) -> Config:
 
 
 def find_pretrained(typed: str, folders: Sequence[Path]) -> str:
-    if _HUB_ID.fullmatch(typed) and not any(map(_exists, _candidates(typed, folders))):
+    if not any(map(_exists, _candidates(typed, folders))) and is_hub_id(typed):
         return typed
     if link := re.fullmatch(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/]+).*", typed):
         raise UserError(f"give the Hub id, '{link[1]}', instead of the link.")
@@ -62,7 +62,7 @@ def find_pretrained(typed: str, folders: Sequence[Path]) -> str:
 def find_data(typed: str, folders: Sequence[Path]) -> str:
     if "://" in typed:
         return typed
-    if _HUB_ID.fullmatch(typed) and not _DATA_FILE.search(typed):
+    if not _DATA_FILE.search(typed) and is_hub_id(typed):
         return _existing_data(typed, folders) or typed
     return find_local_data(typed, folders)
 

@@ -1,11 +1,11 @@
 """Rows from files, folders and the Hub, each with the place where it stands."""
 
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lorapipe.core.hub_ids import is_hub_id
 from lorapipe.dataloader.readers import tables
 from lorapipe.dataloader.readers.delimited import read_delimited
 from lorapipe.dataloader.readers.files import FORMATS, content_digest, find_files, format_of, open_text
@@ -14,8 +14,6 @@ from lorapipe.dataloader.readers.record import IsHeader, Record
 from lorapipe.dataloader.readers.text import read_text
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Reader:
@@ -31,7 +29,7 @@ class Reader:
         else:
             self.files = find_files(source.path, source.split)
         self._is_on_hub = not (self.files or self._saved)
-        if self._is_on_hub and (format_of(Path(source.path)) or not _HUB_ID.fullmatch(source.path)):
+        if self._is_on_hub and (format_of(Path(source.path)) or "/" not in source.path or not is_hub_id(source.path)):
             path = Path(source.path)
             neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
             raise UserError(f"{source.path}: no such file or folder.{did_you_mean(path.name, neighbours)}")
