@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from lorapipe.config.schema.model import ModelKeys
+from lorapipe.core.atomic import read_json
 from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
 from lorapipe.models.export import TRAINED_BASE
@@ -14,7 +15,6 @@ from lorapipe.models.io.weights import PretrainedWeights
 from lorapipe.models.ops.experts import PROJECTIONS, is_experts
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.skeleton import Skeleton
-from lorapipe.saver.atomic import read_json
 
 
 class Base:

@@ -13,6 +13,7 @@ from rich.progress import track
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from lorapipe.core.atomic import atomic_folder
 from lorapipe.core.console import console
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
@@ -21,7 +22,7 @@ from lorapipe.merge.adapter import Adapter
 from lorapipe.merge.base import Base, DequantizedBase, trained_base_keys
 from lorapipe.merge.deltas import Rounding
 from lorapipe.models.lora.peft_config import read_lora_config
-from lorapipe.saver.atomic import atomic_folder, writing_to
+from lorapipe.saver.atomic import writing_to
 from lorapipe.saver.disk_space import require_room
 from lorapipe.saver.shards import MAX_SHARD_BYTES, write_model
 
@@ -58,7 +59,7 @@ def merge_adapter(
     logger.info("Merging %s into %s%s.", adapter_folder, location, ", dequantized" * dequantized)
     if (keys := trained_base_keys(adapter_folder)) and keys.is_quantized and not (dequantized or base.is_quantized):
         logger.info("It was trained on a quantized base. For the very model that training saw, add --dequantized.")
-    with writing_to(target), _sole_writer(target), atomic_folder(target, Ranks()) as folder:
+    with writing_to(target), _sole_writer(target), atomic_folder(target) as folder:
         require_room(target, base.skeleton.model.num_parameters() * (dtype or base.dtype).itemsize)
         write_model(folder, weights, Ranks(), max_shard_bytes=max_shard_bytes)
         model_files.write_config(folder, config, dtype or base.dtype, untie=weights.came_untied)

@@ -12,10 +12,10 @@ import yaml
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedConfig
 
+from lorapipe.core.atomic import read_json, to_json
 from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
 from lorapipe.merge.base import Base
-from lorapipe.saver.atomic import read_json, to_json
 from lorapipe.saver.exports import with_dtype
 
 TOKENIZER_FILES = (

@@ -13,12 +13,13 @@ from pydantic import BaseModel
 from safetensors import safe_open
 from torch import Tensor
 
+from lorapipe.core.atomic import MANIFEST, read_json, to_json
 from lorapipe.core.batch import Position
 from lorapipe.core.state import ParameterState, TrainingState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.distributed.shared_storage import require_shared
 from lorapipe.errors import UserError
-from lorapipe.saver.atomic import MANIFEST, atomic_folder, read_json, to_json, writing_to
+from lorapipe.saver.atomic import collective_folder, writing_to
 from lorapipe.saver.shards import write_shards
 
 FORMAT_VERSION = 1
@@ -76,7 +77,7 @@ def obsolete_checkpoints(run_folder: Path, keep_states: int | None) -> list[Path
 
 def write_checkpoint(run_folder: Path, state: TrainingState, progress: Progress, ranks: Ranks) -> Path:
     target = run_folder / f"global_step{progress.position.step}"
-    with atomic_folder(target, ranks) as folder:
+    with collective_folder(target, ranks) as folder:
         shards = write_shards(folder, "state", _flatten(state), ranks)
         with ranks.sync_errors(), writing_to(target):
             own = [shard.file for shard in shards[ranks.rank :: ranks.world_size]]

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
+from lorapipe.core.atomic import MANIFEST, read_json, to_json
 from lorapipe.core.batch import Position
 from lorapipe.core.state import Exportable
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.saver.atomic import MANIFEST, StorageError, atomic_folder, read_json, to_json, writing_to
+from lorapipe.saver.atomic import StorageError, collective_folder, writing_to
 from lorapipe.saver.shards import drained, require_unique, storable, write_model, write_tensors
 
 FINAL = "final"
@@ -46,7 +47,7 @@ class Exporter:
     def write(self, target: Path, record: ExportRecord, model_card: str) -> None:
         """Collective."""
         dtype = getattr(torch, self.dtype_name) if self.dtype_name else None
-        with atomic_folder(target, self.ranks) as folder:
+        with collective_folder(target, self.ranks) as folder:
             if self.model.is_adapter:
                 files = self._write_adapter(folder, dtype)
             else:

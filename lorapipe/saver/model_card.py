@@ -8,8 +8,8 @@ import yaml
 from lorapipe.config import Config
 from lorapipe.config.schema.model import ContextKeys
 from lorapipe.config.schema.saving import SavingKeys
+from lorapipe.core.atomic import to_json
 from lorapipe.core.batch import Position
-from lorapipe.saver.atomic import to_json
 from lorapipe.saver.run_folder import library_versions
 
 TRAIN_METRICS = ("loss", "lr", "epoch", "total_tokens")

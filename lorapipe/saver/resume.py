@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorapipe.config import Config
+from lorapipe.core.atomic import read_json
 from lorapipe.core.batch import Position
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
-from lorapipe.saver.atomic import read_json
 from lorapipe.saver.checkpoints import (
     PROGRESS,
     Checkpoint,

@@ -13,9 +13,9 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 import lorapipe
-from lorapipe.distributed.ranks import Ranks
+from lorapipe.core.atomic import atomic_folder, read_json, sync, to_json, write_atomically
 from lorapipe.errors import UserError
-from lorapipe.saver.atomic import atomic_folder, read_json, sync, to_json, write_atomically
+from lorapipe.saver.atomic import writing_to
 
 GIVEN_CONFIG = "config.toml"
 RESOLVED_CONFIG = "resolved_config.json"
@@ -77,7 +77,7 @@ def record_start(folder: Path, config_text: str, record: dict[str, Any]) -> None
     if earlier := [path for path in (folder / GIVEN_CONFIG, folder / RESOLVED_CONFIG) if path.exists()]:
         history = folder / "earlier_starts"
         number = 1 + max((int(path.name) for path in history.glob("*") if path.name.isdecimal()), default=0)
-        with atomic_folder(history / str(number), Ranks()) as staging:
+        with writing_to(history), atomic_folder(history / str(number)) as staging:
             for path in earlier:
                 shutil.copyfile(path, staging / path.name)
     write_atomically(folder / GIVEN_CONFIG, config_text)
@@ -96,7 +96,7 @@ def library_versions() -> dict[str, str]:
 
 def link_folder(source: Path, target: Path) -> None:
     """Copy a folder whose files never change, as hard links where the file system allows."""
-    with atomic_folder(target, Ranks()) as staging:
+    with writing_to(target), atomic_folder(target) as staging:
         shutil.copytree(source, staging, copy_function=_link_or_copy, dirs_exist_ok=True)
 
 

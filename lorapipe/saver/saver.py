@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from lorapipe.config import Config, ConfigSource
+from lorapipe.core.atomic import discard, set_aside
 from lorapipe.core.batch import Position, Step
 from lorapipe.core.state import Exportable, TrainingState
 from lorapipe.distributed.ranks import Ranks
@@ -18,7 +19,7 @@ from lorapipe.distributed.shared_storage import require_shared
 from lorapipe.errors import LorapipeError
 from lorapipe.saver import disk_space, hub, resume_policy, schedule
 from lorapipe.saver.after_export import AfterExport, check_command
-from lorapipe.saver.atomic import StorageError, discard, set_aside, writing_to
+from lorapipe.saver.atomic import StorageError, writing_to
 from lorapipe.saver.checkpoints import Checkpoint, Progress, obsolete_checkpoints, restore, write_checkpoint
 from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_export
 from lorapipe.saver.model_card import TRAIN_METRICS, model_card

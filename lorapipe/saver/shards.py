@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lorapipe.core.atomic import sync, to_json
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import LorapipeError
-from lorapipe.saver.atomic import sync, to_json, writing_to
+from lorapipe.saver.atomic import writing_to
 
 T = TypeVar("T")
 

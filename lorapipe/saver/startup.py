@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
+from lorapipe.core.atomic import recover, set_aside
 from lorapipe.errors import UserError
-from lorapipe.saver.atomic import recover, set_aside
 from lorapipe.saver.checkpoints import list_checkpoints
 from lorapipe.saver.exports import BEST, read_export
 from lorapipe.saver.resume import Resume

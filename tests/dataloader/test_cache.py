@@ -50,6 +50,7 @@ def test_an_interrupted_build_leaves_nothing_and_a_damaged_entry_is_rebuilt(spac
     texts = space.texts(space.prepare(path).train)
     next((space.folder / "cache").glob("*/input_ids.bin")).write_bytes(b"\0" * 8)
     assert space.texts(space.prepare(path).train) == texts
+    assert len([entry for entry in (space.folder / "cache").iterdir() if entry.is_dir()]) == 1
 
 
 def test_an_unusable_cache_folder_is_named(space):

@@ -14,6 +14,7 @@ import xxhash
 from filelock import FileLock
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from lorapipe.core.atomic import atomic_folder
 from lorapipe.core.cache_folder import cache_folder
 from lorapipe.core.console import console
 from lorapipe.dataloader.examples import printable
@@ -62,11 +63,13 @@ class Cache:
             self._root.mkdir(parents=True, exist_ok=True)
             with FileLock(entry.folder.with_suffix(".lock")):
                 if not _is_whole(entry.folder):
-                    with _whole_or_nothing(entry.folder) as partial, _progress(name) as advance:
+                    shutil.rmtree(entry.folder, ignore_errors=True)
+                    with atomic_folder(entry.folder) as partial, _progress(name) as advance:
                         if megatron:
                             build_megatron(megatron, rules, self._tokenizer, partial, advance)
                         else:
                             build_rows(readers, rules, self._tokenizer, partial, advance)
+                        (partial / "sizes.json").write_text(json.dumps(_sizes(partial)))
         except OSError as error:
             raise UserError(
                 f"The data cache in {self._root} cannot be written ({error.strerror or error}). "
@@ -94,20 +97,6 @@ def _is_whole(folder: Path) -> bool:
         return json.loads((folder / "sizes.json").read_text()).items() <= _sizes(folder).items()
     except (OSError, ValueError):
         return False
-
-
-@contextmanager
-def _whole_or_nothing(folder: Path) -> Iterator[Path]:
-    partial = folder.with_suffix(".partial")
-    for leftover in (partial, folder):
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir()
-    try:
-        yield partial
-        (partial / "sizes.json").write_text(json.dumps(_sizes(partial)))
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
