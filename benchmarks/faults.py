@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.runs import TIME_LIMIT, Run, start_training, train, write_rows
 from tests.support.tiny import save_tiny_model
@@ -154,11 +154,9 @@ def _logged(run: Run) -> list[list[Any]]:
 
 
 def _events(run: Run) -> list[tuple[int, str, float]]:
-    files = sorted(run.folder.glob("events.out.tfevents.*"))
-    events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
-    return [
-        (e.step, value.tag, value.simple_value) for e in events for value in e.summary.value if value.tag in FIGURES
-    ]
+    events = EventAccumulator(str(run.folder), size_guidance={"scalars": 0}).Reload()
+    tags = [tag for tag in FIGURES if tag in events.Tags()["scalars"]]
+    return [(event.step, tag, event.value) for tag in tags for event in events.Scalars(tag)]
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""A log file that a full disk cannot tear."""
+"""A log file that a full disk cannot tear, as it can one from `open`."""
 
 import contextlib
 import os

@@ -9,9 +9,9 @@ from typing import Protocol, Self
 from lorapipe.config import Config
 from lorapipe.core.batch import Step
 from lorapipe.core.state import Metrics
-from lorapipe.reporting.event_file import EventFile
 from lorapipe.reporting.metrics_file import MetricsFile
 from lorapipe.reporting.progress import ProgressDisplay
+from lorapipe.reporting.tensorboard_run import TensorBoardRun
 from lorapipe.reporting.wandb_run import WandbRun
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Reporter:
     def __enter__(self) -> Self:
         if self._is_main:
             self._open("metrics.jsonl", lambda: MetricsFile(self._folder, self._start_step))
-            self._open("TensorBoard", lambda: EventFile(self._folder, self._start_step))
+            self._open("TensorBoard", lambda: TensorBoardRun(self._folder, self._start_step))
             if self._config.wandb:
                 self._open("Weights & Biases", lambda: WandbRun(self._config, self._folder))
             logger.info("Training to step %d, in %s", self._total_steps, self._folder)

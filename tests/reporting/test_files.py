@@ -2,15 +2,25 @@ import json
 import math
 import re
 import resource
+import shutil
 import signal
+import subprocess
+import sys
+import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as ServerAccumulator
+from tensorboard.context import RequestContext
+from tensorboard.data.server_ingester import SubprocessServerDataIngester, get_server_binary
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.custom_scalar.metadata import CONFIG_SUMMARY_TAG
+from tensorboard.util.grpc_util import ChannelCredsType
+
+from lorapipe.core.state import Metrics
+from tests.distributed.waiting import wait_for
 
 TRAIN, EVAL = "train/loss", "eval/[red]set/loss"
 
@@ -20,16 +30,32 @@ def entries(run):
     return [json.loads(line, parse_constant=pytest.fail) for line in lines]
 
 
-def event_files(run):
-    return sorted(run.folder.glob("*tfevents*"))
-
-
 def curve(run, tag):
-    """The points of a tag, which must be the same in both formats. Events are read raw, so nothing hides a double."""
-    events = [event for path in event_files(run) for event in LegacyEventFileLoader(str(path)).Load()]
-    points = [(event.step, value.simple_value) for event in events for value in event.summary.value if value.tag == tag]
-    assert points == [(entry["step"], entry[tag]) for entry in entries(run) if tag in entry]
+    """The points of a tag, which must be the same in `metrics.jsonl` and in both of TensorBoard's Python readers."""
+    points = [(entry["step"], entry[tag]) for entry in entries(run) if tag in entry]
+    script, server = (reader(str(run.folder)).Reload() for reader in (EventAccumulator, ServerAccumulator))
+    scalars = script.Scalars(tag) if tag in script.Tags()["scalars"] else []
+    tensors = server.Tensors(tag) if tag in server.Tags()["tensors"] else []
+    assert [(event.step, event.value) for event in scalars] == points
+    assert [(event.step, event.tensor_proto.float_val[0]) for event in tensors] == points
     return points
+
+
+def served(run, tag):
+    """The points that the `tensorboard` command shows by default. Its server ends when `ingester` is freed."""
+    ingester = SubprocessServerDataIngester(
+        get_server_binary(), str(run.folder), reload_interval=0, channel_creds_type=ChannelCredsType.LOCAL
+    )
+    ingester.start()
+
+    def read():
+        found = ingester.data_provider.read_scalars(
+            RequestContext(), experiment_id="", plugin_name="scalars", downsample=100
+        )
+        return [(point.step, point.value) for point in found.get(".", {}).get(tag, [])]
+
+    wait_for(read)
+    return read()
 
 
 @contextmanager
@@ -45,11 +71,11 @@ def disk_full_after(size):
         signal.signal(signal.SIGXFSZ, handler)
 
 
-def test_the_overview_is_written_once_and_has_both_losses_in_one_chart(run):
+def test_the_overview_is_there_once_and_has_both_losses_in_one_chart(run):
     for start_step in (0, 0, 1):
         with run.reporter(start_step) as reporter:
             run.train(reporter, start_step + 1)
-    (event,) = EventAccumulator(str(run.folder)).Reload().Tensors(CONFIG_SUMMARY_TAG)
+    (event,) = ServerAccumulator(str(run.folder)).Reload().Tensors(CONFIG_SUMMARY_TAG)
     (pattern,) = Layout.FromString(event.tensor_proto.string_val[0]).category[0].chart[0].multiline.tag
     assert [tag for tag in (TRAIN, EVAL, "train/loss_quantile_0.100") if re.match(pattern, tag)] == [TRAIN, EVAL]
 
@@ -117,7 +143,20 @@ def test_resuming_doubles_no_step(run):
                 run.evaluate(reporter, number)
     assert curve(run, TRAIN) == [(1, 1), (2, 2), (3, 23), (4, 34), (5, 35)]
     assert curve(run, EVAL) == [(1, -1), (2, -2), (3, -23), (4, -34), (5, -35)]
-    assert [event.value for event in EventAccumulator(str(run.folder)).Reload().Scalars(TRAIN)] == [1, 2, 23, 34, 35]
+    assert (served(run, TRAIN), served(run, EVAL)) == (curve(run, TRAIN), curve(run, EVAL))
+
+
+@pytest.mark.parametrize("seconds_ahead", [-1000, 0, 1000])
+def test_resuming_doubles_no_step_of_version_0_1_whatever_its_clock_said(run, seconds_ahead):
+    with run.reporter() as reporter:
+        run.train(reporter, 1, 2, 3, 4, 5)
+    next(run.folder.glob("events.*")).unlink()
+    name = f"events.out.tfevents.{int(time.time()) + seconds_ahead}.lorapipe"
+    shutil.copyfile(Path(__file__).parent / "stored/five_steps.events", run.folder / name)
+    for run.base, start in (10, 2), (20, 3):
+        with run.reporter(start_step=start) as reporter:
+            run.train(reporter, start + 1, start + 2)
+    assert served(run, TRAIN) == curve(run, TRAIN) == [(1, 1), (2, 2), (3, 13), (4, 24), (5, 25)]
 
 
 def test_a_running_tensorboard_forgets_the_dropped_steps(run):
@@ -126,31 +165,34 @@ def test_a_running_tensorboard_forgets_the_dropped_steps(run):
         with run.reporter(start_step=start) as reporter:
             run.train(reporter, *range(start + 1, end + 1))
         server.Reload()
+        time.sleep(1)  # As between real starts, the next file's name then has a later time.
     assert [event.step for event in server.Tensors(TRAIN)] == [1, 2, 3]
 
 
-def test_an_eval_of_the_resumed_step_joins_its_entry_once(run):
-    with run.reporter() as reporter:
-        run.train(reporter, 1, 2)
-    for _ in range(2):
-        with run.reporter(start_step=2) as reporter:
-            run.evaluate(reporter, 2)
-    assert len(entries(run)) == 2
-    assert (curve(run, TRAIN), curve(run, EVAL)) == ([(1, 1), (2, 2)], [(2, -2)])
+def test_starting_over_doubles_no_eval_before_training(run):
+    for run.base in 10, 20:
+        with run.reporter() as reporter:
+            run.evaluate(reporter, 0)
+            run.train(reporter, 1)
+    assert (curve(run, TRAIN), curve(run, EVAL)) == ([(1, 21)], [(0, -20)])
 
 
 @pytest.mark.parametrize("cut", [1, 5, 100])
 def test_a_cut_off_end_is_dropped(run, cut):
     with run.reporter() as reporter:
-        run.train(reporter, 1, 2)
+        run.train(reporter, 1)
+        reporter.evaluation(2, {"[red]set": Metrics(dict.fromkeys(["loss", "entropy", "perplexity"], 1))}, seconds=1)
     for path in run.folder.iterdir():
         path.write_bytes(path.read_bytes()[:-cut])
     with run.reporter(start_step=2) as reporter:
         run.train(reporter, 3)
-    assert curve(run, TRAIN) == [(1, 1), (3, 3)]
+    assert (curve(run, TRAIN), curve(run, EVAL)) == ([(1, 1), (3, 3)], [])
+    assert served(run, TRAIN) == curve(run, TRAIN)
 
 
-def test_a_full_disk_tears_and_loses_nothing(run, monkeypatch):
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # That of the writer's thread.
+@pytest.mark.parametrize("later", [[], [5]])
+def test_a_full_disk_tears_and_loses_nothing(run, monkeypatch, later):
     # The limit also holds for the files that pytest captures output in.
     warnings = []
     monkeypatch.setattr("lorapipe.reporting.reporter.logger.warning", lambda *words: warnings.append(words[1]))
@@ -159,7 +201,15 @@ def test_a_full_disk_tears_and_loses_nothing(run, monkeypatch):
         run.train(reporter, 1)
         with disk_full_after((run.folder / "metrics.jsonl").stat().st_size + 10):
             run.evaluate(reporter, 1)
-            run.train(reporter, 2, 3)
+            run.train(reporter, 2, 3, 4)
         assert (curve(run, TRAIN), curve(run, EVAL)) == ([(1, 1)], [])
         assert warnings == ["metrics.jsonl", "TensorBoard"]
-    assert (curve(run, TRAIN), curve(run, EVAL)) == ([(1, 1), (2, 2), (3, 3)], [(1, -1)])
+        run.train(reporter, *later)
+    assert served(run, TRAIN) == curve(run, TRAIN) == [(number, number) for number in (1, 2, 3, 4, *later)]
+    assert curve(run, EVAL) == [(1, -1)]
+    assert len(list(run.folder.glob("events.*"))) == 2
+
+
+def test_importing_the_reporter_loads_no_tensorboard():
+    code = "import sys, lorapipe.reporting; sys.exit('tensorboard' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
