@@ -3,12 +3,13 @@
 import json
 import os
 import secrets
-import selectors
 import socket
+import struct
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
+from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 
 _CONNECT_SECONDS = 60
-_SEND_SECONDS = 2
+_MESSAGE_SECONDS = 2
 _SECRET_BYTES = 16
 
 # A machine that loses power closes no socket. With these, the kernel gives up on it after about 20 seconds.
@@ -55,9 +56,7 @@ class Peers:
         self.identities: list[Identity] = []
         self.neighbours: dict[int, psutil.Process] = {}
         """The other ranks on this machine."""
-        self._sockets: dict[int, socket.socket] = {}
-        self._unread: dict[int, bytes] = {}
-        self._selector = selectors.PollSelector()
+        self._links: dict[int, Connection] = {}
         self._send_lock = threading.Lock()
 
     @classmethod
@@ -93,33 +92,30 @@ class Peers:
 
     @property
     def connected(self) -> set[int]:
-        return set(self._sockets)
+        return set(self._links)
 
     def send(self, message: Message) -> None:
-        line = json.dumps(message).encode() + b"\n"
         with self._send_lock:
-            for link in list(self._sockets.values()):
+            for link in list(self._links.values()):
                 with suppress(OSError):  # `receive` reports the loss.
-                    link.sendall(line)
+                    link.send_bytes(json.dumps(message).encode())
 
     def receive(self, timeout: float) -> list[tuple[int, Message | None]]:
-        """What has come from which rank. None is a rank's last word: its socket has closed."""
+        """What has come from which rank. None is a rank's last word: its socket closed, or a message broke off."""
         news: list[tuple[int, Message | None]] = []
-        for key, _ in self._selector.select(timeout):
-            rank, data = key.data, b""
-            with suppress(OSError):
-                data = self._sockets[rank].recv(1 << 20)
-            if data:
-                *lines, self._unread[rank] = (self._unread[rank] + data).split(b"\n")
-                news += [(rank, json.loads(line)) for line in lines]
-            else:
-                self._drop(rank)
+        ready = wait(self._links.values(), timeout)
+        for rank, link in list(self._links.items()):
+            try:
+                while link in ready and link.poll():
+                    news.append((rank, json.loads(link.recv_bytes())))
+            except (EOFError, OSError):
+                self._links.pop(rank).close()
                 news.append((rank, None))
         return news
 
     def close(self) -> None:
-        for rank in self.connected:
-            self._drop(rank)
+        while self._links:
+            self._links.popitem()[1].close()
 
     def _admit(self, link: socket.socket, secret: bytes) -> None:
         link.settimeout(_CONNECT_SECONDS)
@@ -131,19 +127,16 @@ class Peers:
         link.close()
 
     def _add(self, rank: int, link: socket.socket) -> None:
-        link.settimeout(_SEND_SECONDS)
+        # A `Connection` needs a blocking socket, so the kernel limits how long a frozen rank can hold us up.
+        link.setblocking(True)
+        for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
+            link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _MESSAGE_SECONDS, 0))
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEPALIVE.items():
             if hasattr(socket, name):
                 link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        self._sockets[rank], self._unread[rank] = link, b""
-        self._selector.register(link, selectors.EVENT_READ, rank)
-
-    def _drop(self, rank: int) -> None:
-        link = self._sockets.pop(rank)
-        self._selector.unregister(link)
-        link.close()
+        self._links[rank] = Connection(link.detach())
 
 
 def _route_to(host: str) -> tuple[socket.AddressFamily, str]:
