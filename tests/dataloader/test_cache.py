@@ -1,11 +1,18 @@
+import itertools
+import multiprocessing
 import os
+import time
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from lorapipe.dataloader.tokenizing import build, cache, workers
 from lorapipe.dataloader.tokenizing.store import StoreWriter
+from lorapipe.distributed.processes import is_alive
 from lorapipe.errors import UserError
 from tests.dataloader.support import chat, json_lines
+from tests.distributed.waiting import wait_for
 from tests.support.runs import train
 
 ROWS = [chat(f"Q{number}", f"A{number}") for number in range(40)]
@@ -67,6 +74,27 @@ def test_workers_give_the_rows_of_one_process_in_order(space, monkeypatch):
     assert [row.index for row in parallel.train] == list(range(40))
     with pytest.raises(UserError, match="line 41"):
         space.prepare([*ROWS, {"messages": []}])
+
+
+def test_workers_end_with_a_killed_run(monkeypatch):
+    monkeypatch.setattr(workers, "worker_count", lambda: 3)
+    encoder = SimpleNamespace(encode=lambda *_: time.sleep(0.05))
+    results = workers.encode_all(encoder, itertools.repeat((0, [])))
+    context = multiprocessing.get_context("fork")
+    is_working = context.Event()
+
+    def tokenize():
+        list(itertools.islice(results, 20))
+        is_working.set()
+        time.sleep(60)
+
+    run = context.Process(target=tokenize)
+    run.start()
+    assert is_working.wait(60)
+    children = psutil.Process(run.pid).children()
+    run.kill()
+    assert len(children) == 3
+    wait_for(lambda: not any(map(is_alive, children)))
 
 
 def test_a_bad_row_ends_every_rank_with_one_message(space):

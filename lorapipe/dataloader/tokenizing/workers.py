@@ -4,11 +4,11 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
+from multiprocessing.process import BaseProcess
 
 from lorapipe.dataloader.readers.record import Record
 from lorapipe.dataloader.tokenizing.encoder import Encoded, Encoder
@@ -56,13 +56,12 @@ def _start_worker(encoder: Encoder) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
-def _end_with_parent(parent: int) -> None:
+def _end_with_parent(parent: BaseProcess) -> None:
     """A worker that outlived a killed run would wait for ever, and hold the cache's lock."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    parent.join()
     os._exit(1)
 
 
