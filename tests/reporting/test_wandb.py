@@ -1,6 +1,7 @@
 import json
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
@@ -56,7 +57,7 @@ def test_an_offline_run_gets_the_same_numbers(run, caplog):
     for row, line in zip(rows, (run.folder / "metrics.jsonl").read_text().splitlines(), strict=True):
         entry = json.loads(line)
         assert entry == {tag: row["_step" if tag == "step" else tag] for tag in entry}
-    assert rows[1]["train/log_loss_hist.values"] == [4, 2]
+    assert (rows[1]["train/log_loss_hist.bins"], rows[1]["train/log_loss_hist.values"]) == ([0, 1, 3], [4, 2])
 
 
 def test_resuming_goes_on_with_the_same_run(run, fake_run):
@@ -70,11 +71,16 @@ def test_resuming_goes_on_with_the_same_run(run, fake_run):
     assert [call.kwargs["step"] for call in fake_run.log.call_args_list] == [1, 2, 3, 4]
 
 
-def test_a_histogram_with_too_many_bins_is_coarsened(run, fake_run):
+@pytest.mark.parametrize(("size", "sent_size"), [(40, 40), (512, 512), (513, 257), (1025, 342)])
+def test_each_bin_that_is_sent_counts_the_values_between_its_edges(run, fake_run, size, sent_size):
+    """W&B takes 512 bins at most."""
+    values = np.random.default_rng(0).uniform(0, size**2, 20_000)
+    counts, edges = np.histogram(values, np.arange(size + 1) ** 2)
     with run.reporter(wandb={}) as reporter:
-        reporter.evaluation(0, {"a": Metrics({}, {"h": Histogram(list(range(1026)), [1] * 1025)})}, 1)
+        reporter.evaluation(0, {"a": Metrics({}, {"h": Histogram(edges.tolist(), counts.tolist())})}, 1)
     sent = fake_run.log.call_args.args[0]["eval/a/h"]
-    assert (sum(sent.histogram), sent.bins[:2], sent.bins[-1]) == (1025, [0, 3], 1025)
+    assert (len(sent.histogram), sent.bins[0], sent.bins[-1]) == (sent_size, 0, size**2)
+    assert sent.histogram == np.histogram(values, sent.bins)[0].tolist()
 
 
 @pytest.mark.parametrize("call", ["init", "log", "finish"])

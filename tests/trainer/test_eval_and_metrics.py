@@ -1,6 +1,9 @@
 """Every logged figure is what whole logits give, and every row counts once."""
 
+import itertools
 import math
+import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from lorapipe.config import Config
 from lorapipe.core.layout import Layout
 from lorapipe.dataloader import load_tokenizer, prepare_data
 from lorapipe.distributed.ranks import Ranks
+from lorapipe.engine import usage
 from lorapipe.models import open_model
 from lorapipe.trainer.build import make_loaders
 from tests.support.oracle import load_model, make_rows, one_step, token_losses
@@ -18,6 +22,7 @@ from tests.support.runs import train, write_rows
 
 ROWS = make_rows()
 HELD_OUT = {"one": make_rows((90,), seed=1), "seven": make_rows((4, 70, 12, 30, 6, 25, 51), seed=2)}
+TICK = 1e-5
 QUANTILES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.96, 0.97, 0.98, 0.99, 0.999]
 
 
@@ -101,8 +106,26 @@ def test_counters_and_usage(run):
     assert run.series("train/tokens_per_second_per_device") == pytest.approx([speed / 4 for speed in speeds])
     assert len(run.series("eval/eval_time_sec")) == 3
     for stage in (0, 1):
-        assert all(0 <= share < 1 for share in run.series(f"train/stage{stage}/idle_share"))
         assert min(run.series(f"train/stage{stage}/peak_memory_gib")) > 0
+
+
+def time_each_pass_by_rank():
+    """`BusyClock` finds that each pass on rank n takes n + 1 ticks."""
+    usage.time = SimpleNamespace(perf_counter=itertools.count(step=TICK * (int(os.environ["RANK"]) + 1)).__next__)
+
+
+def test_the_idle_share_is_what_a_stages_passes_leave_of_the_step(llama, tmp_path):
+    """Each of two replicas takes two rows forward and backward. Ranks 0 and 1 are stage 0."""
+    rows = make_rows((20, 21, 22, 23))
+    evals = [{"name": "one", "dataset_path": write_rows(tmp_path / "one.jsonl", HELD_OUT["one"])}]
+    keys = {"pipeline_stages": 2, "sample_packing": False, "micro_batch_size_per_gpu": 1, "epochs": 2, "eval_steps": 1}
+    run = one_step(tmp_path, llama, rows, ranks=4, prepare=time_each_pass_by_rank, eval_datasets=evals, **keys)
+    tokens = sum(len(row["input_ids"]) for row in rows)
+    step_seconds = [tokens / speed for speed in run.series("train/tokens_per_second")]
+    for stage, mean_ticks in (0, 1.5), (1, 3.5):
+        shares = run.series(f"train/stage{stage}/idle_share")
+        busy_seconds = [(1 - share) * seconds for share, seconds in zip(shares, step_seconds, strict=True)]
+        assert busy_seconds == pytest.approx([4 * mean_ticks * TICK] * 2)
 
 
 def test_histograms_hold_every_trained_token(run, llama):
