@@ -148,7 +148,7 @@ def prepare_with_trl(path: Path, cache: Path, model: Any, tokenizer: Any, proces
 
 
 def peer(args: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
-    """From one file to masked rows, alternately. TRL's time on two rows, which is its trainer's set-up, is taken off."""
+    """From one file to masked rows, alternately. TRL's time on two rows, its trainer's set-up, is taken off."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     from tests.support.runs import write_rows

@@ -7,13 +7,13 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from lorapipe.config.schema.model import ModelKeys
+from lorapipe.core.atomic import read_json
 from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
 from lorapipe.models.export import TRAINED_BASE
 from lorapipe.models.io.weights import PretrainedWeights
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.skeleton import PROJECTIONS, Skeleton, is_experts
-from lorapipe.saver.atomic import read_json
 
 
 class Base:

@@ -11,7 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from lorapipe.core.text import SAMPLE_BYTES
 from lorapipe.dataloader.readers import delimited, json_rows, text
+from lorapipe.dataloader.readers.files import open_text
 from lorapipe.errors import UserError
 from tests.dataloader.support import chat, json_lines, reply, report_of, user
 from tests.support.tiny import byte_tokenizer
@@ -39,11 +41,19 @@ def arrow_bytes(writer):
     return sink.getvalue().to_pybytes()
 
 
+def with_largest_window(data):
+    """As `zstd --long=31` writes from a pipe."""
+    settings = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    return stream.compress(data) + stream.flush()
+
+
 FILES = {
     "clean.jsonl": LINES,
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "utf16.jsonl": LINES.encode("utf-16"),
     "utf16-no-mark.jsonl": LINES.encode("utf-16-be"),
+    "utf32.jsonl": LINES.encode("utf-32"),
     "crlf-blank.jsonl": "\r\n" + LINES.replace("\n", "\r\n \r\n"),
     "joined.jsonl": "\ufeff" + LINES.replace("\n", "\n\ufeff", 1),
     "lines.json": LINES,
@@ -57,6 +67,8 @@ FILES = {
     "odd [v2] *é#%20.jsonl": LINES,
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.jsonl.zst": zstandard.compress(LINES[:50].encode()) + zstandard.compress(LINES[50:].encode()),
+    "short-frame.jsonl.zst": b"".join(map(zstandard.compress, (b"\xff", LINES.encode("utf-16")[1:]))),
+    "long-window.jsonl.zst": with_largest_window(LINES.encode()),
     "clean.csv": CSV,
     "excel.csv": ("sep=;\n" + with_delimiter(";")).replace("\n", "\r\n").encode("utf-8-sig"),
     "title.csv": "My data, 2026\n\n" + CSV.replace("prompt,completion", " PROMPT ,Completion") + ",\n\n",
@@ -65,6 +77,8 @@ FILES = {
     "a.csv.gz": gzip.compress(CSV.encode()),
     "a.parquet": arrow_bytes(pq.ParquetWriter),
     "a.parquet.gz": gzip.compress(arrow_bytes(pq.ParquetWriter)),
+    "a.parquet.zst": zstandard.compress(arrow_bytes(pq.ParquetWriter)),
+    "file.arrow.zst": zstandard.compress(arrow_bytes(pa.ipc.new_file)),
     "file.arrow": arrow_bytes(pa.ipc.new_file),
     "stream.arrow": arrow_bytes(pa.ipc.new_stream),
 }
@@ -77,6 +91,25 @@ def expected(pairs=PAIRS):
 @pytest.mark.parametrize("name", FILES)
 def test_every_form_gives_the_clean_rows(space, name):
     assert space.texts(space.prepare(space.write(name, FILES[name])).train) == expected()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "story",
+    [
+        "\u201cIt was a dark night,\u201d she said.\n",
+        "一 is one, and so on.\n",
+        "\x1b[32mINFO\x1b[0m all is well\n" * 50,
+        "Plain for longer than the sample. " * 200 + "Café.",
+        "a" * (SAMPLE_BYTES - 1) + "😀 is cut by the sample's end in UTF-8.",
+        "a" * (SAMPLE_BYTES // 2 - 1) + "😀 is cut by it in UTF-16.",
+    ],
+    ids=lambda story: str(len(story)),
+)
+def test_text_is_decoded_whatever_it_begins_with(tmp_path, story, encoding):
+    (tmp_path / "a.txt").write_bytes(story.encode(encoding))
+    with open_text(tmp_path / "a.txt") as file:
+        assert file.read() == story
 
 
 def test_a_reply_that_is_json_stays_text(space):
@@ -159,6 +192,8 @@ BROKEN = {
     "twice.jsonl": ('{"prompt": "a", "prompt": "b", "completion": "c"}', "line 1: the key 'prompt' occurs twice"),
     "twice.json": (f'[{GOOD},\n{{"prompt": "a", "prompt": "b"}}]', r"line 2 \(row 2\): the key 'prompt'"),
     "latin.jsonl": (LINES.encode("latin-1"), "line 2: .*save the file as UTF-8"),
+    "bom-latin.jsonl": (b"\xef\xbb\xbf" + LINES.encode("latin-1"), "line 2: .*save the file as UTF-8"),
+    "gbk.txt": ("one\n你好世界".encode("gbk"), "line 2: .*save the file as UTF-8"),
     "latin.csv": (CSV.encode("latin-1"), "line 3: .*save the file as UTF-8"),
     "latin.txt": ("one\ncafé".encode("latin-1"), "line 2: .*save the file as UTF-8"),
     "half.jsonl": ('{"prompt": "a", "completion": "\\ud83d"}', "line 1: .*surrogate"),
@@ -180,6 +215,7 @@ BROKEN = {
     "header.csv": ("prompt,prompt,completion\na,b,c\n", "line 1: two columns have one name"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "damaged or cut off"),
     "cut.jsonl.zst": (zstandard.compress(LINES.encode())[:-4], "damaged or cut off"),
+    "cut-frame.jsonl.zst": (FILES["a.jsonl.zst"][:-4], "damaged or cut off"),
     "cut.parquet": (FILES["a.parquet"][:-30], "damaged"),
     "lfs.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "book.xlsx": (b"PK\x03\x04", "save it as CSV"),
