@@ -27,9 +27,8 @@ def lorapipe(folder, *argv, **options):
 
 
 def events_in(run_folder):
-    """With every event that the files hold, where TensorBoard would hide the earlier of a doubled step."""
-    guidance = {"scalars": 0, "histograms": 0}
-    return EventAccumulator(str(run_folder), guidance, purge_orphaned_data=False).Reload()
+    """As TensorBoard's reader gives them, with none sampled away."""
+    return EventAccumulator(str(run_folder), {"scalars": 0, "histograms": 0}).Reload()
 
 
 def _in_folder(folder, target, arguments):

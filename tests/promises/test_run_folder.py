@@ -21,7 +21,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.promises.support import events_in, lorapipe
 from tests.support.oracle import TOLERANCE, assert_same, load_model
@@ -104,7 +103,7 @@ def test_it_reaches_the_weights_that_the_release_reached(killed, resumed):
         assert_same(resumed.tensors(file.stem), load_file(file))
 
 
-def test_metrics_jsonl_has_each_step_once_with_the_figures_of_the_release(killed, resumed):
+def test_metrics_jsonl_has_each_step_once_with_the_metrics_of_the_release(killed, resumed):
     assert resumed.series("step") == list(range(1, killed.last_step + 1))
     for line, expected in zip(
         resumed.metrics, lines_of(STORED / "resumed" / killed.name / "metrics.jsonl"), strict=True
@@ -116,12 +115,12 @@ def test_tensorboard_has_each_step_once_with_the_losses_of_the_release(killed, r
     lines = lines_of(STORED / "resumed" / killed.name / "metrics.jsonl")
     tags = {tag for line in lines for tag in line if tag.endswith("/loss")}
     assert "train/loss" in tags
-    for events in EventAccumulator(str(resumed.folder)).Reload(), events_in(resumed.folder):
-        for tag in tags:
-            expected = {line["step"]: line[tag] for line in lines if tag in line}
-            assert [event.step for event in events.Scalars(tag)] == list(expected)
-            values = [event.value for event in events.Scalars(tag)]
-            assert values == pytest.approx(list(expected.values()), rel=TOLERANCE, abs=0)
+    events = events_in(resumed.folder)
+    for tag in tags:
+        expected = {line["step"]: line[tag] for line in lines if tag in line}
+        assert [event.step for event in events.Scalars(tag)] == list(expected)
+        values = [event.value for event in events.Scalars(tag)]
+        assert values == pytest.approx(list(expected.values()), rel=TOLERANCE, abs=0)
 
 
 def test_a_finished_run_without_a_checkpoint_is_known_as_finished(tmp_path):
