@@ -35,7 +35,11 @@ class Weighted(Objective):
     weight: float
 
     def loss(self, scores):
-        return Loss(-self.weight * scores.log_probs.sum(), {"longest": scores.lengths.max()})
+        return Loss(-self.weight * scores.log_probs.sum(), {"longest": scores.lengths.max().item()})
+
+    def model_post_init(self, _):
+        if self.weight == 0:
+            raise ValueError("a weight of 0 trains nothing")
 """
 
 
@@ -105,6 +109,15 @@ def test_an_objective_on_single_rows_never_sees_a_filler_and_its_key_may_change_
     assert "rl.weight: 3.0 -> 1.0" in resumed.output
 
 
+def test_a_loss_of_another_type_is_named(llama, tmp_path):
+    (tmp_path / "mine.py").write_text(WEIGHTED.replace("return Loss(", "return ("))
+    datasets = [{"dataset_path": write_rows(tmp_path / "rows.jsonl", ROWS)}]
+    config = {"model": llama, "datasets": datasets, "plugins": ["mine.py"], "rl": {"method": "weighted", "weight": 1}}
+    run = train(tmp_path, config, check=False)
+    assert run.statuses == [2]
+    assert "Weighted.loss must return Loss(tensor)" in run.output
+
+
 def test_a_subclass_at_any_depth_registers_itself(load):
     source = """
 from lorapipe.models.architectures import GemmaForCausalLMPipe
@@ -142,6 +155,7 @@ def test_a_module_beside_the_config_is_found_by_name(load):
         ("raise SystemExit(3)", {}, "SystemExit: 3"),
         (WEIGHTED, {"rl": {"method": "weighted"}}, "rl.weight is missing"),
         (WEIGHTED, {"rl": {"method": "weighted", "weight": "heavy"}}, "rl.weight = 'heavy' must be a number"),
+        (WEIGHTED, {"rl": {"method": "weighted", "weight": 0}}, "a weight of 0 trains nothing"),
         (WEIGHTED, {"rl": {"method": "weighted", "wieght": 1}}, "Did you mean 'weight'"),
         (WEIGHTED, {"rl": {"method": "weigthed", "weight": 1}}, "Did you mean 'weighted'"),
     ],

@@ -1,7 +1,10 @@
 """Train a model, starting one rank per GPU unless a launcher has done so."""
 
+import gc
 import json
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,11 +73,13 @@ def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSourc
 def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
     from lorapipe.distributed.context import join_run
 
-    with join_run(config.timeout_seconds) as context:
-        from lorapipe.dataloader import print_samples
-        from lorapipe.distributed.outcome import record_run_folder
-        from lorapipe.distributed.shared_storage import check_output_dir_is_shared
-        from lorapipe.trainer import build_run, load_data, train
+    with ExitStack() as stack:
+        with _without_garbage_collection():
+            context = stack.enter_context(join_run(config.timeout_seconds))
+            from lorapipe.dataloader import print_samples
+            from lorapipe.distributed.outcome import record_run_folder
+            from lorapipe.distributed.shared_storage import check_output_dir_is_shared
+            from lorapipe.trainer import build_run, load_data, train
 
         check_output_dir_is_shared(config.output_dir, context.ranks)
         if args.debug_dataset:
@@ -86,3 +91,14 @@ def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
                 record_run_folder(run.saver.folder)
                 train(run)
     return 0
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The libraries' imports make a million objects that last. Searching them for garbage takes over a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from lorapipe.config import Config
 from lorapipe.core.batch import MicroBatch
 from lorapipe.core.stages import Predictions
+from lorapipe.errors import UserError
 from lorapipe.objectives import Loss, SequenceScores
 from lorapipe.trainer.reference_cache import Reference
 
-STATISTICS = "statistics"
+STATISTICS = "token statistics"
 
 
 class StepLoss:
@@ -35,7 +37,7 @@ class StepLoss:
             metrics |= {"load_balancing_loss": pooled, "alternate_load_balancing_loss": per_layer}
             loss = loss + self._balancing_coef * pooled.sum() / self._micro_batch_count
         for name, values in metrics.items():
-            self.values[name].append(values.detach().float().flatten())
+            self.values[name].append(torch.as_tensor(values, device=loss.device).detach().float().flatten())
         if predictions.statistics is not None:
             self.values[STATISTICS].append(predictions.statistics)
         return loss
@@ -44,4 +46,9 @@ class StepLoss:
         if not micro_batch.rows:
             return Loss(log_probs)  # A filler has no tokens, but its backward pass must still run.
         reference = self._reference.look_up(micro_batch) if self._reference else None
-        return self._objective.loss(SequenceScores(micro_batch.rows, log_probs, reference))
+        terms = self._objective.loss(SequenceScores(micro_batch.rows, log_probs, reference))
+        if not (isinstance(terms, Loss) and isinstance(terms.value, Tensor)):
+            raise UserError(
+                f"{type(self._objective).__name__}.loss must return Loss(tensor), from lorapipe.objectives."
+            )
+        return terms

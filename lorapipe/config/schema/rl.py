@@ -17,7 +17,7 @@ class Rl(Table):
     @property
     def objective(self) -> Objective:
         kind = OBJECTIVES[self.method]
-        return kind(**{name: getattr(self, name) for name in kind.model_fields})
+        return kind(**{name: value for name, value in self if name in kind.model_fields})
 
     def __getattr__(self, name: str) -> Any:
         """Another objective's key has its default, unless it was set."""
@@ -34,7 +34,9 @@ class Rl(Table):
         chosen = OBJECTIVES.get(str(values.get("method")))
         checked = _table_of(tuple(OBJECTIVES.values()), chosen).model_validate(values)
         kept = checked.model_fields_set | set(chosen.model_fields if chosen else ())
-        return cls.model_construct(checked.model_fields_set, **{name: value for name, value in checked if name in kept})
+        rl = cls.model_construct(checked.model_fields_set, **{name: value for name, value in checked if name in kept})
+        _ = rl.objective  # Runs any validators of the objective's own.
+        return rl
 
     @classmethod
     def __get_pydantic_json_schema__(cls, _: Any, handler: GetJsonSchemaHandler, /) -> dict[str, Any]:
