@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -50,7 +51,7 @@ class RunResult:
 
 def train(
     config: str | Path | Mapping[str, Any],
-    overrides: Mapping[str, Any] | Sequence[str] = (),
+    overrides: Mapping[str, Any] | Sequence[str] | None = None,
     *,
     ranks: int | None = None,
 ) -> RunResult:
@@ -59,7 +60,7 @@ def train(
     `overrides` are values by dotted key, as in `{"optimizer.lr": 1e-4}`. A mistake in the config or the data raises
     `UserError`. An interrupt lets the run save and stop, and is then raised again; a second one stops it at once.
     """
-    flags = [f"--set={flag}" for flag in as_flags(overrides or ())] + [f"--ranks={ranks}"] * (ranks is not None)
+    flags = [f"--set={flag}" for flag in as_flags(overrides)] + [f"--ranks={ranks}"] * (ranks is not None)
     with tempfile.TemporaryDirectory(prefix="lorapipe-") as name:
         scratch = Path(name)
         path = _write_toml(config, scratch / "config.toml") if isinstance(config, Mapping) else config
@@ -94,7 +95,7 @@ def _run(argv: Sequence[str], outcome_folder: Path) -> int:
     command, env = lorapipe_command(argv)
     env[OUTCOME_VARIABLE] = str(outcome_folder)
     # A terminal gets the progress bar. Elsewhere, as in a notebook, plain lines go through `sys.stdout`.
-    output = None if sys.stdout.isatty() else subprocess.PIPE
+    output = None if sys.stdout is sys.__stdout__ and os.isatty(1) else subprocess.PIPE
     if output:
         env |= {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0"}
     with subprocess.Popen(
@@ -117,7 +118,8 @@ def _run(argv: Sequence[str], outcome_folder: Path) -> int:
 
 def _wait(process: subprocess.Popen[str]) -> int:
     for line in process.stdout or ():
-        print(line, end="", flush=True)
+        with suppress(OSError, UnicodeError):  # A line that cannot be shown is no reason to stop training.
+            print(line, end="", flush=True)
     return process.wait()
 
 

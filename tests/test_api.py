@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from jupyter_client.manager import start_new_kernel
 
 import lorapipe
+from lorapipe.errors import LorapipeError
 from tests.distributed.launchers import Job
 from tests.support.oracle import load_model, make_rows, token_losses
 from tests.support.runs import write_config, write_rows
@@ -98,6 +100,18 @@ def test_the_run_saves_when_its_caller_is_stopped(number, keys, tmp_path):
     assert ("KeyboardInterrupt" in job.output) == (number == signal.SIGINT)
 
 
+def test_a_crash_on_one_rank_is_raised_with_its_cause_whatever_stdout_is(keys, tmp_path):
+    class Unwritable:
+        def write(self, text):
+            raise OSError("closed")
+
+    source = "import lorapipe\nclass Broken(lorapipe.Objective):\n    def loss(self, scores): 1 / 0"
+    (tmp_path / "broken.py").write_text(source)
+    keys |= {"pipeline_stages": 1, "plugins": [tmp_path / "broken.py"], "rl": {"method": "broken"}}
+    with redirect_stdout(Unwritable()), pytest.raises(LorapipeError, match="ZeroDivisionError"):
+        lorapipe.train(keys)
+
+
 def test_a_mistake_that_the_ranks_find_is_raised_too(keys):
     Path(keys["datasets"][0]["dataset_path"]).write_text('{"input_ids": [1, 99999]}\n')
     with pytest.raises(lorapipe.UserError, match="line 1: the token id 99999 is outside"):
@@ -113,6 +127,9 @@ def test_a_mistake_that_the_ranks_find_is_raised_too(keys):
         (lambda keys: lorapipe.train(keys, ranks=3), "does not divide the 3 ranks"),
         (lambda keys: lorapipe.train(keys, {"max_steps": None}), "cannot be unset"),
         (lambda keys: lorapipe.train(keys, "max_steps=3"), "must be a dict"),
+        (lambda keys: lorapipe.train(keys, 2), "must be a dict"),
+        (lambda keys: lorapipe.load_config(keys), "path of a TOML file"),
+        (lambda keys: lorapipe.merge_adapter("a", "b", max_shard_bytes="5GB"), "a number above 0"),
         (lambda keys: lorapipe.train(None), "path or a dict"),
         (lambda keys: lorapipe.merge_adapter(None, "merged"), "two folders"),
         (lambda keys: lorapipe.merge_adapter(keys["model"], "merged"), "not a PEFT adapter"),

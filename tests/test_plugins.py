@@ -1,5 +1,6 @@
 """Objectives and architectures from outside the package."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -109,13 +110,42 @@ def test_an_objective_on_single_rows_never_sees_a_filler_and_its_key_may_change_
     assert "rl.weight: 3.0 -> 1.0" in resumed.output
 
 
-def test_a_loss_of_another_type_is_named(llama, tmp_path):
-    (tmp_path / "mine.py").write_text(WEIGHTED.replace("return Loss(", "return ("))
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("return Loss(", "return (", "Weighted.loss must return Loss(tensor)"),
+        (".sum()", ".sum().detach()", "Weighted.loss has no gradient"),
+        ("scores.log_probs", "scores.reference_log_probs", "needs_reference = True"),
+        ('"longest"', '"lr"', "has a metric 'lr'"),
+    ],
+)
+def test_a_mistake_in_the_loss_is_named(right, wrong, message, llama, tmp_path):
+    (tmp_path / "mine.py").write_text(WEIGHTED.replace(right, wrong))
     datasets = [{"dataset_path": write_rows(tmp_path / "rows.jsonl", ROWS)}]
     config = {"model": llama, "datasets": datasets, "plugins": ["mine.py"], "rl": {"method": "weighted", "weight": 1}}
     run = train(tmp_path, config, check=False)
     assert run.statuses == [2]
-    assert "Weighted.loss must return Loss(tensor)" in run.output
+    assert message in run.output
+
+
+def test_an_edit_to_any_file_of_an_architecture_reaches_the_reference(llama, tmp_path):
+    (tmp_path / "mine.py").write_text("import its_helper")
+    for cap in 2, 30:
+        source = (EXAMPLES / "vaultgemma.py").read_text().replace('"vaultgemma"', '"llama"')
+        (tmp_path / "its_helper.py").write_text(source.replace("self.text_config.final_logit_softcapping", str(cap)))
+        run = one_step(tmp_path, llama, PAIR_ROWS, plugins=["mine.py"], rl={"method": "dpo"})
+        assert run.series("train/loss") == pytest.approx([math.log(2)])
+
+
+def test_a_key_may_be_an_enum_and_an_edited_file_is_imported_again(load):
+    rl = {"method": "weighted", "weight": 1}
+    load(WEIGHTED, rl=rl)
+    edited = "import enum; Mode = enum.StrEnum('Mode', 'a b')" + WEIGHTED.replace(
+        ": float", ": float; mode: Mode = 'a'"
+    )
+    assert load(edited, rl=rl | {"mode": "b"}).objective.mode.name == "b"
+    with pytest.raises(UserError, match="must be 'a' or 'b'"):
+        load(edited, rl=rl | {"mode": "c"})
 
 
 def test_a_subclass_at_any_depth_registers_itself(load):
@@ -152,6 +182,10 @@ def test_a_module_beside_the_config_is_found_by_name(load):
         ("", {"plugins": "mine.py"}, "Put it in brackets"),
         ("\n1 / 0", {}, r"ZeroDivisionError: division by zero \(.*mine.py, line 2\)"),
         ("def f(:", {}, r"SyntaxError: .*mine.py, line 1"),
+        (WEIGHTED.replace("weight: float", "rows: str = 'pairs'"), {}, "Set it without an annotation"),
+        (WEIGHTED.replace("weight: float", "rows = 'pair'"), {}, "'pair' is not a valid RowKind"),
+        (WEIGHTED.replace("weight: float", "weight: 'Unknown'"), {}, "Unknown"),
+        (WEIGHTED.replace("def loss", "def los").replace("model_post_init", "unused"), {}, "has no method loss"),
         ("raise SystemExit(3)", {}, "SystemExit: 3"),
         (WEIGHTED, {"rl": {"method": "weighted"}}, "rl.weight is missing"),
         (WEIGHTED, {"rl": {"method": "weighted", "weight": "heavy"}}, "rl.weight = 'heavy' must be a number"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from lorapipe.config.sources.overrides import apply_override, as_flags
 from lorapipe.config.sources.paths import resolve_paths
 from lorapipe.config.sources.plugins import import_plugins
 from lorapipe.config.sources.toml_file import parse_toml, read_text
+from lorapipe.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class ConfigSource:
 def load_config(
     path: str | Path,
     *,
-    overrides: Sequence[str] | Mapping[str, Any] = (),
+    overrides: Sequence[str] | Mapping[str, Any] | None = (),
     deepspeed_config: Path | None = None,
     world_size: int | None = None,
 ) -> tuple[Config, ConfigSource]:
@@ -38,6 +40,8 @@ def load_config(
     `overrides` are `key=value` strings, or values by dotted key. They win over `deepspeed_config`, and that over the
     file. Local paths come back absolute. Without `world_size`, what depends on the number of ranks is not checked.
     """
+    if not isinstance(path, str | PathLike):
+        raise UserError(f"load_config takes the path of a TOML file, and got a {type(path).__name__}.")
     source = ConfigSource(Path(path), read_text(Path(path)), as_flags(overrides))
     findings = Findings(source.path)
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from lorapipe.distributed.diagnosis import failure
+from lorapipe.distributed.outcome import record_error
 from lorapipe.distributed.peers import Peers
 from lorapipe.distributed.placement import Placement, find_placement
 from lorapipe.distributed.processes import die_with
@@ -106,6 +108,7 @@ def join_run(timeout_seconds: float) -> Iterator[RankContext]:
             ranks.gather("done")
         except BaseException as error:
             if placement.world_size == 1:
+                record_error(failure("The run", error).message)
                 raise
             watchdog.fail(error)
         # No rank may close its sockets while another would still take that for its death.

@@ -45,6 +45,8 @@ def merge_adapter(
         raise UserError(f"merge_adapter takes two folders, and got {adapter_folder!r} and {target!r}.")
     if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
         raise UserError(f"dtype must be a floating torch dtype, such as torch.bfloat16, and is {dtype!r}.")
+    if not (isinstance(max_shard_bytes, int | float) and max_shard_bytes > 0):
+        raise UserError(f"max_shard_bytes must be a number above 0, and is {max_shard_bytes!r}.")
     adapter_folder, target = Path(adapter_folder), Path(target).resolve()
     _require_free(target)
     lora_config = read_lora_config(adapter_folder)

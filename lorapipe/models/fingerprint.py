@@ -3,7 +3,6 @@
 import hashlib
 from pathlib import Path
 
-from lorapipe.config.sources.plugins import plugin_sources
 from lorapipe.models.pipe import CausalLMPipe
 
 _KEYS = {"quantization", "load_in_4bit", "attn_implementation", "rope_scaling", "add_tokens", "from_scratch"}
@@ -20,7 +19,7 @@ def model_fingerprint(model: CausalLMPipe) -> str:
         config.revision,
         (model.device.type, str(model.dtype), config.lora_weight_dtype),
         [_files(Path(folder)) for folder in (config.model, config.init_adapter) if folder],
-        *plugin_sources(config.plugins),
+        config.objective.logit_scale,
     ]
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 

@@ -125,6 +125,11 @@ class CausalLMPipe:
         return (hidden,)
 
     @property
+    def is_built_in(self) -> bool:
+        """A plugin's code may change from run to run, so nothing that is computed with it is cached."""
+        return type(self).__module__.startswith("lorapipe.")
+
+    @property
     def head_size(self) -> int:
         text = self.text_config
         return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads

@@ -1,10 +1,8 @@
 """What every objective tells the trainer."""
 
-from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from inspect import isabstract
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
@@ -50,13 +48,22 @@ class Objective(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """A mistake is raised here, where the plugin's file and line can still be named."""
+        if annotated := sorted(cls.model_fields.keys() & {"method", "rows", "needs_reference"}):
+            raise TypeError(f"{cls.__name__}.{annotated[0]} is no key of [rl]. Set it without an annotation.")
+        cls.model_json_schema()  # Fails on a key of a type that a config cannot hold.
+        cls.rows = RowKind(cls.rows)
         cls.method = vars(cls).get("method", cls.__name__.lower())
-        if cls.method and not isabstract(cls):
+        if cls.method:
             OBJECTIVES[cls.method] = cls
 
-    @abstractmethod
+    def model_post_init(self, context: Any) -> None:
+        if type(self).loss is Objective.loss:
+            raise ValueError(f"the objective {type(self).__name__} has no method loss(self, scores).")
+
     def loss(self, scores: SequenceScores) -> Loss:
         """Of one micro-batch, which has at least one row."""
+        raise NotImplementedError
 
     def count(self, row: "Row") -> int:
         """The row's share of what a step's loss is divided by: one for a pair, and else its trained tokens."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from lorapipe.errors import UserError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -41,7 +43,7 @@ class SequenceScores:
     def reference_log_probs(self) -> "Tensor":
         """What `log_probs` was before the model's first update."""
         if self.reference is None:
-            raise AttributeError("An objective gets reference_log_probs only if it sets needs_reference = True.")
+            raise UserError("An objective gets reference_log_probs only if it sets needs_reference = True.")
         return self._from_host(self.reference)
 
     @cached_property

@@ -15,7 +15,6 @@ import lorapipe
 from lorapipe.config import Config
 from lorapipe.config.schema.reporting import ReportingKeys
 from lorapipe.config.schema.saving import SavingKeys
-from lorapipe.config.sources.plugins import plugin_sources
 from lorapipe.core.cache_folder import cache_folder
 from lorapipe.core.layout import Layout
 from lorapipe.dataloader import PreparedData
@@ -64,9 +63,10 @@ def advise(config: Config, model: CausalLMPipe, data: PreparedData, hardware: Ha
         except TracingError as error:
             logger.warning("%s\nThe layers are split by their size instead, and the memory is not checked.", error)
             return Advice(split_by_size(config, model, hardware))
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(_AS_JSON.dump_json(advice))
+        if model.is_built_in:
+            with suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(_AS_JSON.dump_json(advice))
     if advice.shortfall:
         logger.warning("%s Going on, because check_memory = false.", advice.shortfall)
     return advice
@@ -87,13 +87,16 @@ def _digest(config: Config, model: CausalLMPipe, data: PreparedData, hardware: H
     facts = [
         config.model_dump_json(exclude=_IRRELEVANT_KEYS),
         model.exported_config.to_json_string(use_diff=False),
+        type(model),
         model.quantization,
         [(name, parameter.shape) for name, parameter in model.trainable.parameters.items()],
         [rows.facts("digest").tobytes() for rows in data.evals.values()],
         data.fingerprint,
         hardware,
         library_versions(),
-        plugin_sources(config.plugins),
+        config.objective.rows,
+        config.objective.allows_dropout,
+        config.objective.logit_scale,
         # The version number does not change with every change to the layers or the planner.
         [path.read_bytes() for path in sorted(Path(lorapipe.__file__).parent.rglob("*.py"))],
     ]

@@ -14,6 +14,7 @@ from lorapipe.objectives import Loss, SequenceScores
 from lorapipe.trainer.reference_cache import Reference
 
 STATISTICS = "token statistics"
+_STEP_METRICS = {"loss", "lr", "epoch", "grad_norm", "entropy", "perplexity", "likelihood", "log_likelihood"}
 
 
 class StepLoss:
@@ -47,8 +48,13 @@ class StepLoss:
             return Loss(log_probs)  # A filler has no tokens, but its backward pass must still run.
         reference = self._reference.look_up(micro_batch) if self._reference else None
         terms = self._objective.loss(SequenceScores(micro_batch.rows, log_probs, reference))
+        name = type(self._objective).__name__
         if not (isinstance(terms, Loss) and isinstance(terms.value, Tensor)):
+            raise UserError(f"{name}.loss must return Loss(tensor), from lorapipe.objectives.")
+        if log_probs.requires_grad and not terms.value.requires_grad:
             raise UserError(
-                f"{type(self._objective).__name__}.loss must return Loss(tensor), from lorapipe.objectives."
+                f"{name}.loss has no gradient. Compute it from the scores' tensors, without detaching them."
             )
+        if taken := sorted(_STEP_METRICS.intersection(terms.metrics)):
+            raise UserError(f"{name}.loss has a metric '{taken[0]}', which the trainer logs itself. Rename it.")
         return terms

@@ -57,7 +57,7 @@ def compute_reference(
         return None
     fingerprint = ranks.run_on_rank0(lambda: model_fingerprint(model))
     path = cache_folder(config.cache_dir) / "reference" / f"{fingerprint}.jsonl"
-    known = ranks.run_on_rank0(lambda: _read(path))
+    known = ranks.run_on_rank0(lambda: _read(path) if model.is_built_in else {})
     needed = chain(
         ((config.attention_window(step.number), step) for step in steps),
         ((config.attention_window(), stretch) for loader in evals for stretch in loader.one_pass()),
@@ -69,7 +69,7 @@ def compute_reference(
         while stretch := list(islice(group, MICRO_BATCHES_PER_RANK * ranks.world_size)):
             scored = {key: value for share in ranks.gather(_score(engine, stretch)) for key, value in share.items()}
             known |= scored
-            if ranks.is_main:
+            if ranks.is_main and model.is_built_in:
                 _append(path, scored)
             computed += len(scored)
             logger.info("%s reference: %d %ss computed.", name, computed, row)

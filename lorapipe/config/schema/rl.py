@@ -40,7 +40,7 @@ class Rl(Table):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, _: Any, handler: GetJsonSchemaHandler, /) -> dict[str, Any]:
-        return _table_of(tuple(OBJECTIVES.values()), None).model_json_schema(mode=handler.mode)
+        return handler(_table_of(tuple(OBJECTIVES.values()), None).__pydantic_core_schema__)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,10 +13,12 @@ from lorapipe.errors import UserError
 _TYPES = {bool: ("boolean",), int: ("integer", "number"), float: ("integer", "number")}
 
 
-def as_flags(overrides: Sequence[str] | Mapping[str, Any]) -> tuple[str, ...]:
+def as_flags(overrides: Iterable[str] | Mapping[str, Any] | None) -> tuple[str, ...]:
     """As `--set` takes them."""
-    flags = tuple(_flattened(overrides) if isinstance(overrides, Mapping) else overrides)
-    if isinstance(overrides, str) or not all(isinstance(flag, str) for flag in flags):
+    if isinstance(overrides, Mapping | None):
+        return tuple(_flattened(overrides or {}))
+    flags = tuple(overrides) if isinstance(overrides, Iterable) and not isinstance(overrides, str) else None
+    if flags is None or not all(isinstance(flag, str) for flag in flags):
         raise UserError(f"overrides must be a dict, as in {{'optimizer.lr': 1e-4}}, and is {overrides!r}.")
     return flags
 

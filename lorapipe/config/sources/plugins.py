@@ -1,6 +1,7 @@
 """Importing the user's own Python files and modules, whose objectives and architectures register themselves."""
 
 import hashlib
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -28,19 +29,15 @@ def import_plugins(values: dict[str, Any], findings: Findings) -> None:
             findings.unreadable.add("rl")
 
 
-def plugin_sources(plugins: Sequence[str]) -> list[bytes]:
-    """The text of each imported plugin, for the keys of caches that it may affect."""
-    files = (sys.modules[_module_name(plugin)].__file__ for plugin in plugins)
-    return [Path(file).read_bytes() for file in files if file]
-
-
 def _import(plugin: str, folders: Sequence[Path]) -> str:
-    if not _is_file(plugin):
+    if not plugin.endswith(".py") and all(part.isidentifier() for part in plugin.split(".")):
         _search_too(folders)
         import_module(plugin)
         return plugin
     path = find_file(plugin, folders)
-    if (name := _module_name(path)) not in sys.modules:
+    # By its content, so that a file that was edited is imported again, and no file hides an installed module.
+    name = f"plugin_{hashlib.sha256(os.fsencode(path) + Path(path).read_bytes()).hexdigest()[:16]}"
+    if name not in sys.modules:
         spec = spec_from_file_location(name, path)
         if not (spec and spec.loader):
             raise UserError("a plugin is a file that ends in .py, or the name of a module.")
@@ -52,15 +49,6 @@ def _import(plugin: str, folders: Sequence[Path]) -> str:
             del sys.modules[name]
             raise
     return path
-
-
-def _is_file(plugin: str) -> bool:
-    return plugin.endswith(".py") or not all(part.isidentifier() for part in plugin.split("."))
-
-
-def _module_name(plugin: str) -> str:
-    """Two files of one name stay apart, and none hides an installed module."""
-    return f"plugin_{hashlib.sha256(plugin.encode()).hexdigest()[:16]}" if _is_file(plugin) else plugin
 
 
 def _search_too(folders: Sequence[Path]) -> None:
