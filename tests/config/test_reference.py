@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lorapipe.config.key_types import config_type
-from lorapipe.config.reference import documents
+from tools.config_reference import documents
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -11,7 +11,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 @pytest.mark.parametrize("name", ["config.md", "config.schema.json"])
 def test_the_generated_documents_are_current(name):
     is_current = (DOCS / name).read_text(encoding="utf-8") == documents()[name]
-    assert is_current, "Run `python -m lorapipe.config.reference`."
+    assert is_current, "Run `python -m tools.config_reference`."
 
 
 def test_every_key_is_on_the_page_with_its_meaning():

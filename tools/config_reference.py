@@ -1,4 +1,4 @@
-"""Writes the config reference and the JSON Schema: `python -m lorapipe.config.reference [FOLDER]`."""
+"""Writes the config reference and the JSON Schema: `python -m tools.config_reference [FOLDER]`."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from lorapipe.config.findings import show
 from lorapipe.config.key_types import KeyType, config_type, header
 from lorapipe.config.schema import Config
 
-_INTRO = Path(__file__).with_name("reference_intro.md")
+_INTRO = Path(__file__).with_name("config_reference_intro.md")
 _SAME_KEYS_AS = {
     "eval_datasets.N": "`[[datasets]]`",
     "quantization.hqq.dynamic_config.NAME": "`[quantization.hqq]`, from `nbits` to `quant_scale`",
