@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 from lorapipe.config.schema.table import OnResume, Table
 from lorapipe.errors import did_you_mean
 
+DatasetType = Literal["textfile", "doclist", "pretokenized", "chat", "axolotl", "preference", "megatron"]
+StoppingStrategy = Literal["first_exhausted", "all_exhausted"]
 COLUMN_KEYS = (
     *("messages", "role", "content", "system", "tools", "prompt", "completion"),
     *("instruction", "input", "output", "history", "text", "chosen", "rejected"),
@@ -20,9 +22,7 @@ class DatasetEntry(Table):
     """A file, a folder, a glob or a Hub dataset."""
     name: str | None = None
     """Names the dataset in the logs. Default: `dataset0`, `dataset1`, ..."""
-    dataset_type: Literal["textfile", "doclist", "pretokenized", "chat", "axolotl", "preference", "megatron"] | None = (
-        None
-    )
+    dataset_type: DatasetType | None = None
     """Default: detected from the file and its columns."""
     sequence_len: PositiveInt | None = None
     """The longest row, in tokens. Default: 4,096, or the model's context if that is shorter; none if pretokenized."""
@@ -71,10 +71,7 @@ class DataKeys(Table):
     """Sets that are only evaluated."""
     dataset_combination_mode: Annotated[Literal["concatenate", "interleave"], OnResume.DATA] = "concatenate"
     """Use every row of every dataset, or draw from them by `sample_weight`."""
-    dataset_interleave_stopping_strategy: Annotated[
-        Literal["first_exhausted", "all_exhausted"],
-        OnResume.DATA,
-    ] = "first_exhausted"
+    dataset_interleave_stopping_strategy: Annotated[StoppingStrategy, OnResume.DATA] = "first_exhausted"
     """An interleaved epoch ends when one dataset has run out, or when all have."""
     chat_template: Annotated[str | None, OnResume.DATA] = None
     """`chatml`, `llama3`, `tulu`, `alpaca`, a `.jinja` file or the template's text. Default: the tokenizer's."""

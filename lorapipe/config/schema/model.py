@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lorapipe.config.schema.table import DtypeName, OnResume, Table
 
+StorageDtypeName = Literal["uint8", "int8", "float16", "bfloat16", "float32"]
+
 
 class BitsAndBytes(Table):
     load_in_4bit: Annotated[bool | None, OnResume.FIXED] = None
@@ -18,10 +20,7 @@ class BitsAndBytes(Table):
     """The dtype of the matmuls. Default: `model_weight_dtype`."""
     bnb_4bit_use_double_quant: Annotated[bool, OnResume.FIXED] = False
     """Quantize the block scales too, which saves about 0.4 bits a weight."""
-    bnb_4bit_quant_storage: Annotated[
-        Literal["uint8", "int8", "float16", "bfloat16", "float32"],
-        OnResume.FREE,
-    ] = "uint8"
+    bnb_4bit_quant_storage: Annotated[StorageDtypeName, OnResume.FREE] = "uint8"
     """The dtype of the tensor that holds the packed bits."""
     llm_int8_threshold: Annotated[float, OnResume.FIXED] = Field(default=6.0, ge=0)
     """Activations above this are outliers, and are multiplied unquantized."""

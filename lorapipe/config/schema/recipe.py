@@ -11,6 +11,12 @@ OptimizerName = Annotated[
     Literal["adamw", "adamw_kahan", "adamw8bit", "paged_adamw", "paged_adamw8bit"],
     BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
 ]
+SchedulerName = Literal[
+    "constant", "none", "constant_with_warmup", "cosine", "linear", "polynomial", "cosine_with_restarts", "step", "wsd"
+]
+LossName = Literal[
+    "cross_entropy_loss", "focal_loss", "focal_loss_star", "inverse_focal_loss", "exponentiated_cross_entropy_loss"
+]
 
 
 class OptimizerTable(Table):
@@ -47,20 +53,7 @@ class RecipeKeys(Table):
     """Stop after this many steps, if the epochs have not ended first."""
     gradient_clipping: Annotated[NonNegativeFloat, OnResume.RECIPE] = 1.0
     """The cap on the whole model's gradient norm; 0 is off."""
-    lr_scheduler: Annotated[
-        Literal[
-            "constant",
-            "none",
-            "constant_with_warmup",
-            "cosine",
-            "linear",
-            "polynomial",
-            "cosine_with_restarts",
-            "step",
-            "wsd",
-        ],
-        OnResume.RECIPE,
-    ] = "constant"
+    lr_scheduler: Annotated[SchedulerName, OnResume.RECIPE] = "constant"
     """What the rate does after the warm-up."""
     warmup_steps: Annotated[NonNegativeFloat, OnResume.RECIPE] = 0
     """Steps over which the rate rises to its peak; below 1, that share of an epoch."""
@@ -83,16 +76,7 @@ class LossKeys(Table):
 
     loss_reduction: Annotated[Literal["mean", "sum"], OnResume.OBJECTIVE] = "mean"
     """Over the step's trained tokens, or its pairs."""
-    loss_type: Annotated[
-        Literal[
-            "cross_entropy_loss",
-            "focal_loss",
-            "focal_loss_star",
-            "inverse_focal_loss",
-            "exponentiated_cross_entropy_loss",
-        ],
-        OnResume.OBJECTIVE,
-    ] = "cross_entropy_loss"
+    loss_type: Annotated[LossName, OnResume.OBJECTIVE] = "cross_entropy_loss"
     """The loss on each trained token."""
     focal_loss_gamma: Annotated[NonNegativeFloat | None, OnResume.OBJECTIVE] = None
     """The exponent of every `loss_type` but the plain one."""
