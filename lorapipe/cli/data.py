@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorapipe.cli.options import add_config_arguments, config_from
+from lorapipe.cli.options import add_config_arguments
 from lorapipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = config_from(args)
+    from lorapipe.config import load_config
+
+    config, _ = load_config(args.config, overrides=args.overrides)
     inputs = [args.config, *(Path(entry.dataset_path) for entry in (*config.datasets, *config.eval_datasets))]
     if args.dump and args.dump.resolve() in [path.resolve() for path in inputs]:
         raise UserError(f"--dump {args.dump} would overwrite an input of this run. Name another file.")

@@ -1,13 +1,9 @@
 """Flags that several commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lorapipe.errors import UserError
-
-if TYPE_CHECKING:
-    from lorapipe.config import Config
 
 
 def add_config_arguments(parser: ArgumentParser) -> None:
@@ -20,13 +16,6 @@ def add_config_arguments(parser: ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="override a key of the file, as in --set optimizer.lr=1e-4; repeatable",
     )
-
-
-def config_from(args: Namespace) -> "Config":
-    from lorapipe.config import load_config
-
-    config, _ = load_config(args.config, overrides=args.overrides)
-    return config
 
 
 def positive(text: str) -> int:

@@ -8,7 +8,7 @@ import logging
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from typing import TYPE_CHECKING
 
 from lorapipe.cli.options import add_config_arguments
@@ -85,10 +85,8 @@ def _hardware(config: "Config", asked: tuple[float, ...] | None, ranks: int, gpu
 
 
 def _sizes(text: str) -> tuple[float, ...]:
-    try:
+    with suppress(ValueError):
         sizes = tuple(float(word) for word in text.split(","))
-    except ValueError:
-        sizes = ()
-    if not sizes or not all(0 < size < math.inf for size in sizes):
-        raise ArgumentTypeError(f"expected each GPU's memory in GiB, as in 24,24,16, not '{text}'")
-    return sizes
+        if all(0 < size < math.inf for size in sizes):
+            return sizes
+    raise ArgumentTypeError(f"expected each GPU's memory in GiB, as in 24,24,16, not '{text}'")

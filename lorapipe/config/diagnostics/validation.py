@@ -79,9 +79,8 @@ def _key_of(problem: ErrorDetails, values: dict[str, Any]) -> tuple[str | int, .
     value: Any = values
     for name in problem["loc"]:
         is_table = isinstance(value, dict) and key_type.takes("object")
-        if not (is_table or (isinstance(value, list) and key_type.is_table_list)) or not (
-            inner := key_type.child(str(name))
-        ):
+        is_table_list = isinstance(value, list) and key_type.is_table_list
+        if not (is_table or is_table_list) or not (inner := key_type.child(str(name))):
             break
         names.append(name)
         key_type, value = inner, value.get(name) if is_table else value[name]
@@ -121,12 +120,8 @@ def _wrong(key: str, value: Any, key_type: KeyType, problem: ErrorDetails) -> st
         keys = ", ".join(list(key_type.keys)[:3])
         return f"{key} must be a table. Write {header(key)} on a line of its own, and below it keys such as {keys}."
     hint = ""
-    if (
-        isinstance(value, str)
-        and key_type.takes("array")
-        and not key_type.is_table_list
-        and not key_type.takes("integer")
-    ):
+    takes_words = key_type.takes("array") and not key_type.is_table_list and not key_type.takes("integer")
+    if isinstance(value, str) and takes_words:
         hint = f" Put it in brackets, item by item: {show(value.replace(',', ' ').split())}."
     elif isinstance(value, str):
         hint = did_you_mean(value.lower(), [choice for choice in key_type.choices if isinstance(choice, str)])

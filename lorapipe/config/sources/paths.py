@@ -1,9 +1,13 @@
 """Finding the files that a config names."""
 
+# Path's own `exists` and `expanduser` raise on an overlong name or an unknown user, and `resolve` would follow links.
+# ruff: noqa: PTH100, PTH110, PTH111, PTH207
+
 import glob
 import os
 import re
 from collections.abc import Callable, Sequence
+from os.path import abspath, exists, expanduser
 from pathlib import Path
 from typing import Any
 
@@ -52,17 +56,17 @@ def resolve_paths(config: Config, findings: Findings) -> Config:
 
 
 def search_folders(config_path: Path) -> list[Path]:
-    return list(dict.fromkeys([Path.cwd(), _absolute(config_path.parent)]))
+    return list(dict.fromkeys([Path.cwd(), Path(abspath(config_path.parent))]))
 
 
 def find_file(typed: str, folders: Sequence[Path]) -> str:
-    if found := next(filter(_exists, _candidates(typed, folders)), None):
+    if found := next(filter(exists, _candidates(typed, folders)), None):
         return str(found)
     raise _not_found("no such file", typed, folders)
 
 
 def find_pretrained(typed: str, folders: Sequence[Path]) -> str:
-    if not any(map(_exists, _candidates(typed, folders))) and is_hub_id(typed):
+    if not any(map(exists, _candidates(typed, folders))) and is_hub_id(typed):
         return typed
     if link := re.fullmatch(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/]+).*", typed):
         raise UserError(f"give the Hub id, '{link[1]}', instead of the link.")
@@ -82,7 +86,7 @@ def find_local_data(typed: str, folders: Sequence[Path]) -> str:
         return found
     for path in _candidates(typed, folders):
         for present, absent in (".bin", ".idx"), (".idx", ".bin"):
-            if _exists(f"{path}{present}"):
+            if exists(f"{path}{present}"):
                 raise UserError(f"a Megatron dataset is two files, and {path}{absent} is missing.")
     raise _not_found("no file matches" if re.search(r"[*?]", typed) else "no such file or folder", typed, folders)
 
@@ -90,17 +94,17 @@ def find_local_data(typed: str, folders: Sequence[Path]) -> str:
 def _existing_data(typed: str, folders: Sequence[Path]) -> str | None:
     """A file or folder, the prefix of a Megatron pair, or a pattern that matches something."""
     for path in _candidates(typed, folders):
-        if _exists(path) or (_exists(f"{path}.bin") and _exists(f"{path}.idx")):
+        if exists(path) or (exists(f"{path}.bin") and exists(f"{path}.idx")):
             return str(path)
         # Brackets in the name of a folder that exists are no part of the pattern.
-        root = next(filter(_exists, path.parents))
-        if next(glob.iglob(str(path.relative_to(root)), root_dir=root, recursive=True), None):  # noqa: PTH207
+        root = next(filter(exists, path.parents))
+        if next(glob.iglob(str(path.relative_to(root)), root_dir=root, recursive=True), None):
             return str(path)
     return None
 
 
 def _find_folder(typed: str, folders: Sequence[Path]) -> str:
-    existing = [path for path in _candidates(typed, folders) if _exists(path)]
+    existing = [path for path in _candidates(typed, folders) if exists(path)]
     if not existing:
         raise _not_found("no such folder", typed, folders)
     if not any(path.is_dir() for path in existing):
@@ -118,7 +122,7 @@ def _place_folder(typed: str, folders: Sequence[Path]) -> str:
     path = _candidates(typed, folders)[0]
     if re.match(r"[A-Za-z]:[\\/]", typed) and os.name != "nt":
         raise UserError("this is a Windows path. Under WSL, C:\\ is /mnt/c/.")
-    nearest = next(filter(_exists, [path, *path.parents]))
+    nearest = next(filter(exists, [path, *path.parents]))
     if not nearest.is_dir():
         raise UserError(f"{nearest} is a file, not a folder.")
     return str(path)
@@ -129,30 +133,17 @@ def _candidates(typed: str, folders: Sequence[Path]) -> list[Path]:
         raise UserError("the path is empty.")
     if re.search(r"[\x00-\x1f]", typed):
         raise UserError("in double quotes a backslash begins an escape. Put a Windows path in single quotes, or use /.")
-    return [_absolute(folder / _expand(typed)) for folder in folders]
+    return [Path(abspath(folder / expanduser(typed))) for folder in folders]
 
 
 def _not_found(what: str, typed: str, folders: Sequence[Path]) -> UserError:
     paths = list(dict.fromkeys(_candidates(typed, folders)))
-    places = "" if Path(_expand(typed)).is_absolute() else f" in {' or '.join(map(str, folders))}"
+    places = "" if Path(expanduser(typed)).is_absolute() else f" in {' or '.join(map(str, folders))}"
     if "\\" in typed and os.name != "nt":
         hint = " This looks like a Windows path: use / between folders. Under WSL, C:\\ is /mnt/c/."
     elif "$" in typed:
         hint = " Environment variables are not expanded: write the path out, or pass it with --set."
     else:
-        neighbours = [other.name for path in paths if _exists(path.parent) for other in path.parent.glob("*")]
+        neighbours = [other.name for path in paths if exists(path.parent) for other in path.parent.glob("*")]
         hint = did_you_mean(paths[0].name, neighbours)
     return UserError(f"{what}{places}.{hint}")
-
-
-# Path's own forms of these raise on an unknown user or an overlong name, and `resolve` would follow links.
-def _exists(path: str | Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110
-
-
-def _expand(typed: str) -> str:
-    return os.path.expanduser(typed)  # noqa: PTH111
-
-
-def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100
