@@ -12,8 +12,7 @@ from lorapipe.dataloader.readers import Reader
 from lorapipe.dataloader.readers.megatron import IndexedDataset
 from lorapipe.dataloader.readers.record import Record
 from lorapipe.dataloader.tokenizing.encoder import Encoder, RowRules, outside_vocabulary
-from lorapipe.dataloader.tokenizing.report import Report
-from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder, StoreWriter
+from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder, Report, StoreWriter
 from lorapipe.dataloader.tokenizing.workers import Task, encode_all
 from lorapipe.errors import UserError
 

@@ -28,9 +28,8 @@ from lorapipe.dataloader.examples import (
 )
 from lorapipe.dataloader.readers.record import Record, is_unicode
 from lorapipe.dataloader.source import Source
-from lorapipe.dataloader.tokenizing.report import Report
 from lorapipe.dataloader.tokenizing.row_formats import RowFormatReader
-from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder
+from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder, Report
 from lorapipe.dataloader.tokenizing.tokenizer import ModelLimits
 from lorapipe.errors import UserError
 

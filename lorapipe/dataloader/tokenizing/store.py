@@ -1,8 +1,9 @@
 """Tokenized rows on disk: ids and labels end to end, and one entry of facts for each row. Read memory-mapped."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, TokenSequence
 from lorapipe.dataloader.readers.megatron import IndexedDataset
 from lorapipe.dataloader.tokenizing.prefixes import find_prefix_groups
-from lorapipe.dataloader.tokenizing.report import Report
 
 FACTS = np.dtype(
     [
@@ -30,6 +31,39 @@ FACTS = np.dtype(
         ("group_prefix", "<i4"),
     ]
 )
+_SKIPPED_EXAMPLES = 5
+
+
+@dataclass
+class Report:
+    """What happened to a dataset's rows on their way to tokens. It is stored with them."""
+
+    read: int = 0
+    truncated: int = 0
+    replies_without_stop: int = 0
+    shapes: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    """Rows, by the reason."""
+    notes: Counter[str] = field(default_factory=Counter)
+    """Oddities of the rows that were kept."""
+    stop_tokens: Counter[str] = field(default_factory=Counter)
+    unused_columns: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """The place and the cause of the first few bad rows."""
+    template_date: str = ""
+    """The date that the chat template writes, if it writes one."""
+
+    def add(self, other: "Report") -> None:
+        self.read += other.read
+        self.truncated += other.truncated
+        self.replies_without_stop += other.replies_without_stop
+        self.shapes.update(other.shapes)
+        self.dropped.update(other.dropped)
+        self.notes.update(other.notes)
+        self.stop_tokens.update(other.stop_tokens)
+        self.unused_columns = sorted({*self.unused_columns, *other.unused_columns})
+        self.skipped = (self.skipped + other.skipped)[:_SKIPPED_EXAMPLES]
+        self.template_date = self.template_date or other.template_date
 
 
 @dataclass(frozen=True)
@@ -76,7 +110,6 @@ class StoreWriter:
         self._folder = folder
         self._seen = np.zeros(vocabulary, bool)
         self._tokens = 0
-        self._has_own_tokens = False
         self.rows = 0
         for name in ("facts", "input_ids", "labels"):
             (folder / f"{name}.bin").touch()
@@ -84,7 +117,6 @@ class StoreWriter:
     def append(self, block: Block) -> None:
         block.facts["start"] += self._tokens
         self._tokens += len(block.input_ids)
-        self._has_own_tokens = True
         self._write("input_ids", block.input_ids)
         self._write("labels", block.labels)
         self.refer(block)
@@ -96,7 +128,7 @@ class StoreWriter:
         self.rows += len(block.facts)
 
     def finish(self, report: Report, added_token_ids: Sequence[int]) -> None:
-        if self._has_own_tokens:
+        if self._tokens:
             facts = np.fromfile(self._folder / "facts.bin", FACTS)
             facts["group"], facts["group_prefix"] = find_prefix_groups(self._folder / "input_ids.bin", facts)
             facts.tofile(self._folder / "facts.bin")
@@ -113,7 +145,7 @@ class Store:
         self._folder, self._megatron_files = folder, megatron_files
         self.facts = self._map("facts", FACTS)
         stored = json.loads((folder / "report.json").read_text())
-        self.report = Report.from_json(stored["report"])
+        self.report = TypeAdapter(Report).validate_python(stored["report"])
         self.added_token_ids: list[int] = stored["added_token_ids"]
         # Mapped now: a run goes on even if its cache is deleted under it.
         self._tokens = None if megatron_files else (self._map("input_ids", "<i4"), self._map("labels", "<i4"))
