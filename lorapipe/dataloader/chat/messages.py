@@ -117,18 +117,14 @@ class MessageReader:
 
 
 def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if key in fields:
-            return fields.pop(key)
-    return None
+    return next((fields.pop(key) for key in keys if key in fields), None)
 
 
 def _content(content: Any, role: str) -> str:
     if content is None:
         return ""
-    if isinstance(content, list) and all(_is_text_part(part) for part in content) and (content or role != "tool"):
-        return "".join(part["text"] for part in content)
-    if role == "tool" and isinstance(content, list | dict):
+    is_text = isinstance(content, list) and content and all(map(_is_text_part, content))
+    if role == "tool" and isinstance(content, list | dict) and not is_text:
         return json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):
         return "".join(_part_text(part) for part in content)

@@ -28,9 +28,8 @@ def read_delimited(path: Path, is_header: IsHeader) -> Iterator[Record]:
         if len(set(names)) < len(names):
             raise UserError(f"{path}, line {above + 1}: two columns have one name: {names}.")
 
-        reader = csv.reader(
-            chain(top[above + 1 :], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
-        )
+        below = chain(top[above + 1 :], lines)
+        reader = csv.reader(below, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         while True:
             place = f"{path}, line {above + reader.line_num + 2}"
             try:

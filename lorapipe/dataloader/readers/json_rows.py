@@ -9,19 +9,11 @@ from typing import IO, Any
 
 from lorapipe.dataloader.examples import BadRowError
 from lorapipe.dataloader.readers.files import open_text
-from lorapipe.dataloader.readers.record import (
-    MAX_NESTING,
-    MAX_ROW_CHARACTERS,
-    NOT_UTF8,
-    TOO_DEEP,
-    TOO_LONG,
-    IsHeader,
-    Record,
-    is_too_deep,
-    is_unicode,
-)
+from lorapipe.dataloader.readers.record import MAX_ROW_CHARACTERS, NOT_UTF8, TOO_LONG, IsHeader, Record, is_unicode
 from lorapipe.errors import UserError
 
+_MAX_NESTING = 64
+_TOO_DEEP = f"the row nests lists and objects deeper than the limit of {_MAX_NESTING} levels"
 _BLOCK = 2**20
 _BLANK = " \t\n\ufeff\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
@@ -52,7 +44,7 @@ def parse_json(text: str) -> Any:
     try:
         value = _DECODER.decode(text)
     except RecursionError:
-        raise BadRowError(TOO_DEEP) from None
+        raise BadRowError(_TOO_DEEP) from None
     except ValueError as error:
         raise BadRowError(_not_json(error)) from None
     _check(text, value)
@@ -105,8 +97,18 @@ def _read_lines(path: Path, file: IO[str]) -> Iterator[Record]:
 def _check(text: str, value: Any) -> None:
     if not is_unicode(text):
         raise BadRowError(NOT_UTF8)
-    if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(value):
-        raise BadRowError(TOO_DEEP)
+    if text.count("[") + text.count("{") > _MAX_NESTING and _is_too_deep(value):
+        raise BadRowError(_TOO_DEEP)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return False
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def _not_json(error: ValueError) -> str:
@@ -168,7 +170,7 @@ class _Stream:
             except BadRowError as error:
                 decoder, fault = json.JSONDecoder(strict=False), error
             except RecursionError:
-                raise self._error(TOO_DEEP) from None
+                raise self._error(_TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 # A row that the block's end cuts off fails at the cut, or at the start of its last string.
                 may_go_on = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")

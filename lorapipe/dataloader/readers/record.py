@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 32 * 2**20
-MAX_NESTING = 64
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
-TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_NESTING} levels"
 NOT_UTF8 = "the text is neither UTF-8 nor UTF-16; save the file as UTF-8"
 
 IsHeader = Callable[[Sequence[str]], bool]
@@ -21,16 +19,6 @@ class Record(NamedTuple):
     """The row's columns, a piece of a text file, or the `BadRowError` that says why it could not be read."""
     size: int = 0
     """Roughly, in characters."""
-
-
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return False
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return True
 
 
 def is_unicode(text: str) -> bool:

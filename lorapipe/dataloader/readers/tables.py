@@ -92,9 +92,8 @@ def _records(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
 def _size(value: Any) -> int:
     if isinstance(value, str | bytes) or _is_token_list(value):
         return len(value)
-    return (
-        sum(map(_size, value.values() if isinstance(value, dict) else value)) if isinstance(value, dict | list) else 1
-    )
+    items = value.values() if isinstance(value, dict) else value
+    return sum(map(_size, items)) if isinstance(value, dict | list) else 1
 
 
 def _is_token_list(value: Any) -> bool:
