@@ -41,10 +41,8 @@ class PreparedData:
     """The added tokens that occur in the training datasets."""
 
 
-@dataclass(frozen=True)
-class _Tokenized:
-    cached: CacheEntry
-    eval_size: float
+_Tokenized = tuple[CacheEntry, float]
+"""A dataset's rows, and its `eval_size`."""
 
 
 def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_objective: bool = True) -> PreparedData:
@@ -77,7 +75,8 @@ def _tokenize_all(config: Config, tokenizer: Any) -> list[_Tokenized]:
 
 
 def _tokenize(entry: DatasetEntry, config: Config, limits: ModelLimits, cache: Cache) -> _Tokenized:
-    sources: Sequence[Source] = [Source.of(entry)]
+    how_to_read = entry.model_dump(include={"dataset_type", "columns", "split", "subset", "train_on"})
+    sources: Sequence[Source] = [Source(entry.dataset_path, **how_to_read)]
     eval_size, overlong = entry.eval_size, entry.overlong
     if entry.dataset_type == "axolotl":
         file = read_axolotl(entry, keep_templates=not config.chat_template)
@@ -89,17 +88,17 @@ def _tokenize(entry: DatasetEntry, config: Config, limits: ModelLimits, cache: C
         raise UserError(f"{entry.dataset_path}: to read an Axolotl file, set dataset_type = 'axolotl'.")
     skips = entry.on_bad_row == "skip"
     rules = RowRules(limits, entry.sequence_len, overlong, skips, entry.max_rows, config.chat_template_date)
-    return _Tokenized(cache.fetch(str(entry.name), sources, rules), eval_size)
+    return cache.fetch(str(entry.name), sources, rules), eval_size
 
 
 def _assemble(config: Config, tokenizer: Any, tokenized: Sequence[_Tokenized]) -> PreparedData:
     trained: list[Selection] = []
     evals: dict[str, RowSet] = {}
-    for entry, dataset in zip((*config.datasets, *config.eval_datasets), tokenized, strict=True):
-        store = dataset.cached.open()
+    for entry, (cached, eval_size) in zip((*config.datasets, *config.eval_datasets), tokenized, strict=True):
+        store = cached.open()
         whole = Selection(str(entry.name), store, np.arange(len(store)))
         if len(trained) < len(config.datasets):
-            kept, held = mixing.split_off_eval(whole, dataset.eval_size)
+            kept, held = mixing.split_off_eval(whole, eval_size)
             kept = mixing.subsample(kept, entry.subsample)
             trained.append(mixing.resize(kept, len(kept) * entry.num_repeats))
             held = mixing.subsample(held, entry.subsample) if (entry.subsample or 1) < 1 else held

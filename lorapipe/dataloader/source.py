@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lorapipe.config.schema.data import DatasetEntry
-
 
 @dataclass(frozen=True)
 class Source:
@@ -23,14 +21,3 @@ class Source:
     chat_template: str | None = None
     """The template's text. Default: the tokenizer's."""
     train_on: str = "assistant"
-
-    @classmethod
-    def of(cls, entry: DatasetEntry) -> "Source":
-        return cls(
-            entry.dataset_path,
-            entry.dataset_type,
-            entry.columns,
-            split=entry.split,
-            subset=entry.subset,
-            train_on=entry.train_on,
-        )

@@ -33,10 +33,6 @@ class Sharing:
     """From 1; 0 is no group."""
     group_prefix: Numbers
 
-    @classmethod
-    def none(cls, rows: int) -> "Sharing":
-        return cls(*np.zeros((3, rows), np.int64))
-
 
 @dataclass(frozen=True)
 class BatchPlan:
@@ -53,10 +49,6 @@ class BatchPlan:
     def of_bins(cls, items: Numbers, bins: list[list[int]]) -> "BatchPlan":
         places = np.fromiter(chain.from_iterable(bins), np.int64, len(items))
         return cls.of_sizes(items[places], np.fromiter(map(len, bins), np.int64, len(bins)))
-
-    @classmethod
-    def joined(cls, plans: "list[BatchPlan]") -> "BatchPlan":
-        return cls.of_sizes(np.concatenate([p.order for p in plans]), np.concatenate([p.sizes for p in plans]))
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -113,7 +105,7 @@ class BatchSampler:
         """`lengths` has two columns; the second is 0 unless the row is a preference pair."""
         self._lengths, self._budget = lengths, budget
         plans_for_sharing = budget.shares_prefixes or budget.tokens is None
-        self._sharing = sharing if sharing and plans_for_sharing else Sharing.none(len(lengths))
+        self._sharing = sharing if sharing and plans_for_sharing else Sharing(*np.zeros((3, len(lengths)), np.int64))
         self._longest, self._tokens = np.maximum(*lengths.T), np.add(*lengths.T)
         self._widths = 1 + (lengths[:, 1] > 0)
         self._own_cost = self._tokens - self._sharing.pair_prefix - self._sharing.group_prefix
@@ -218,6 +210,7 @@ class BatchSampler:
             costs = self._own_cost[large.order].tolist()
             for (start, end), prefix in zip(pairwise(large.bounds.tolist()), prefixes[~fits].tolist(), strict=True):
                 bins += [[start + item for item in items] for items in pack(costs[start:end], capacity - prefix)]
-            parcels = BatchPlan.joined([BatchPlan.of_bins(large.order, bins), parcels])
+            split = BatchPlan.of_bins(large.order, bins)
+            parcels = BatchPlan.of_sizes(np.append(split.order, parcels.order), np.append(split.sizes, parcels.sizes))
         outer = BatchPlan.of_bins(np.arange(len(parcels)), pack(self.costs(parcels).tolist(), capacity))
         return BatchPlan.of_sizes(parcels.reordered(outer.order).order, outer.sums(parcels.sizes[outer.order]))

@@ -51,7 +51,8 @@ class Cache:
     def fetch(self, name: str, sources: Sequence[Source], rules: RowRules) -> CacheEntry:
         """The entry for these rows, which is built if it is not there."""
         readers = [Reader(source) for source in sources]
-        megatron = _megatron_indexes(readers[0]) if readers[0].is_megatron else ()
+        megatron_files = readers[0].files if readers[0].is_megatron else []
+        megatron = tuple(sorted({path.with_suffix(".idx").absolute() for path in megatron_files}))
         content = _megatron_content(megatron) if megatron else [reader.content() for reader in readers]
         settings = [asdict(replace(source, path="")) for source in sources]
         parts = [CACHE_VERSION, self._tokenizer_digest, content, settings, asdict(rules)]
@@ -76,10 +77,6 @@ class Cache:
                 "Set cache_dir to a folder with room."
             ) from error
         return entry
-
-
-def _megatron_indexes(reader: Reader) -> tuple[Path, ...]:
-    return tuple(sorted({path.with_suffix(".idx").absolute() for path in reader.files}))
 
 
 def _megatron_content(indexes: Sequence[Path]) -> list[Any]:

@@ -35,6 +35,7 @@ from lorapipe.errors import UserError
 
 Ids = NDArray[np.int32]
 
+DEFAULT_SEQUENCE_LEN = 4096
 # Tokenizers may treat the start of a text specially, so a later piece of a file is given a word to follow.
 _LEAD_IN = "a"
 
@@ -52,7 +53,7 @@ class RowRules:
 
     @property
     def length(self) -> int:
-        return self.sequence_len or self.limits.default_sequence_len
+        return self.sequence_len or min(DEFAULT_SEQUENCE_LEN, self.limits.context or DEFAULT_SEQUENCE_LEN)
 
 
 @dataclass

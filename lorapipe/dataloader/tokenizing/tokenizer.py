@@ -14,8 +14,6 @@ from lorapipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_SEQUENCE_LEN = 4096
-
 
 def load_tokenizer(config: Config) -> Any:
     """Exports save this one, so it carries the added tokens and the chat template that are trained."""
@@ -41,9 +39,8 @@ def load_tokenizer(config: Config) -> Any:
 
 def _axolotl_template(config: Config) -> str | None:
     files = [read_axolotl(entry) for entry in config.datasets if entry.dataset_type == "axolotl"]
-    templates = list(dict.fromkeys(source.chat_template for file in files for source in file.sources))
-    named = [template for template in templates if template]
-    if len(named) > 1:
+    named = [source.chat_template for file in files for source in file.sources if source.chat_template]
+    if len(set(named)) > 1:
         logger.warning("The Axolotl files name different chat templates. Exports will carry the first.")
     return named[0] if named else None
 
@@ -71,10 +68,6 @@ class ModelLimits:
             context=config.max_position_embeddings or context,
             end_token_ids=tuple(sorted(ends)),
         )
-
-    @property
-    def default_sequence_len(self) -> int:
-        return min(DEFAULT_SEQUENCE_LEN, self.context or DEFAULT_SEQUENCE_LEN)
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
