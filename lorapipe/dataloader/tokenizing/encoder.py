@@ -28,14 +28,14 @@ from lorapipe.dataloader.examples import (
 )
 from lorapipe.dataloader.readers.record import Record, is_unicode
 from lorapipe.dataloader.source import Source
-from lorapipe.dataloader.tokenizing.report import Report
 from lorapipe.dataloader.tokenizing.row_formats import RowFormatReader
-from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder
+from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder, Report
 from lorapipe.dataloader.tokenizing.tokenizer import ModelLimits
 from lorapipe.errors import UserError
 
 Ids = NDArray[np.int32]
 
+DEFAULT_SEQUENCE_LEN = 4096
 # Tokenizers may treat the start of a text specially, so a later piece of a file is given a word to follow.
 _LEAD_IN = "a"
 
@@ -53,7 +53,7 @@ class RowRules:
 
     @property
     def length(self) -> int:
-        return self.sequence_len or self.limits.default_sequence_len
+        return self.sequence_len or min(DEFAULT_SEQUENCE_LEN, self.limits.context or DEFAULT_SEQUENCE_LEN)
 
 
 @dataclass
