@@ -3,38 +3,61 @@
 import json
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lorapipe.core.state import Metrics
-from lorapipe.reporting.record_file import RecordFile
 
 
 class MetricsFile:
-    """A step's line is written at once, so that no checkpoint is ever ahead of it, and grows when its eval follows."""
+    """A step's line is written at once, so that no checkpoint is ever ahead of it, and grows when its eval follows.
+
+    A full disk cannot tear the file: a write that fails is undone, and its lines are tried again with the next one.
+    """
 
     def __init__(self, folder: Path, start_step: int) -> None:
-        path = folder / "metrics.jsonl"
+        self._path = folder / "metrics.jsonl"
+        self._start, self._on_disk = 0, b""
+        """The offset and the bytes of the file's last line."""
         self._entry: dict[str, Any] = {}
-        start, last = 0, b""
-        if path.exists():
-            start, last, self._entry = _last_entry(path, start_step)
-            os.truncate(path, start + len(last))
-        self._file = RecordFile(path, start=start, last=last)
+        if self._path.exists():
+            self._start, self._on_disk, self._entry = _last_entry(self._path, start_step)
+            os.truncate(self._path, self._start + len(self._on_disk))
+        self._lines = [self._on_disk]
+        """What the file should hold from that offset on."""
 
     def write(self, step: int, metrics: Metrics) -> None:
-        # JSON has no NaN.
-        scalars = {tag: value if math.isfinite(value) else None for tag, value in metrics.scalars.items()}
-        is_new = self._entry.get("step") != step
-        self._entry = ({"step": step} if is_new else self._entry) | scalars
-        line = f"{json.dumps(self._entry)}\n".encode()
-        if is_new:
-            self._file.append(line)
+        if self._entry.get("step") == step:
+            self._lines.pop()
         else:
-            self._file.replace_last(line)
+            self._entry = {"step": step}
+        # JSON has no NaN.
+        self._entry |= {tag: value if math.isfinite(value) else None for tag, value in metrics.scalars.items()}
+        self._lines.append(f"{json.dumps(self._entry)}\n".encode())
+        self._flush()
 
     def close(self, failed: bool) -> None:
-        self._file.flush()
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._lines == [self._on_disk]:
+            return
+        try:
+            self._end_with(b"".join(self._lines))
+        except OSError:
+            with suppress(OSError):
+                self._end_with(self._on_disk)
+            raise
+        *finished, self._on_disk = self._lines
+        self._start += sum(map(len, finished))
+        self._lines = [self._on_disk]
+
+    def _end_with(self, data: bytes) -> None:
+        with self._path.open("r+b" if self._path.exists() else "wb") as file:
+            file.seek(self._start)
+            file.write(data)
+            file.truncate()
 
 
 def _last_entry(path: Path, step: int) -> tuple[int, bytes, dict[str, Any]]:

@@ -35,8 +35,7 @@ class ProgressDisplay:
         self._task = self._bar.add_task(
             config.run_name or "Training", total=total_steps, completed=start_step, status=""
         )
-        if console.is_interactive:
-            self._bar.start()
+        self._bar.start()
 
     def train_step(self, step: Step, scalars: dict[str, float]) -> None:
         self._step_ends.append(time.monotonic())
@@ -60,8 +59,7 @@ class ProgressDisplay:
         console.print("  ".join([f"eval at step {step_number}", *losses, f"took {_clock(seconds)}"]))
 
     def close(self) -> None:
-        if console.is_interactive:
-            self._bar.stop()
+        self._bar.stop()
 
     def _time(self, step: Step) -> str:
         if step.is_last:
