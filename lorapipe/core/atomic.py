@@ -14,7 +14,24 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
+from lorapipe.errors import LorapipeError
+
 MANIFEST = "lorapipe.json"
+
+
+class StorageError(LorapipeError):
+    """The disk failed or is full. What was saved earlier is untouched, and a later try may succeed."""
+
+
+@contextmanager
+def writing_to(place: Path) -> Iterator[None]:
+    """Turn the disk's failures into a `StorageError`, which `Ranks.sync_errors` can share."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"Cannot write {place}: {error}") from error
 
 
 @contextmanager
@@ -67,9 +84,10 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def discard(folder: Path) -> None:
-    """Delete the files that the manifest lists. Any others live on in `NAME.kept`."""
-    _discard_as(folder, folder)
+def discard(folder: Path, known_as: Path | None = None) -> None:
+    """Delete the files that the manifest lists. Any others live on in `NAME.kept`, or under the name of `known_as`."""
+    # Renamed first, so that a folder never shows with half of its files.
+    _empty_trash(folder.rename(_hidden(known_as or folder, "trash")))
 
 
 def set_aside(folder: Path, name: str) -> Path:
@@ -88,7 +106,7 @@ def recover(parent: Path) -> None:
     for old in list(parent.glob(".*.old")):
         target = _visible(old)
         if target.exists():
-            _discard_as(old, target)
+            discard(old, known_as=target)
         else:
             old.rename(target)
 
@@ -101,12 +119,7 @@ def _publish(staging: Path, target: Path) -> None:
     staging.rename(target)
     sync(target.parent)
     if old:
-        _discard_as(old, target)
-
-
-def _discard_as(folder: Path, known_as: Path) -> None:
-    # Renamed first, so that a folder never shows with half of its files.
-    _empty_trash(folder.rename(_hidden(known_as, "trash")))
+        discard(old, known_as=target)
 
 
 def _empty_trash(trash: Path) -> None:

@@ -13,7 +13,7 @@ from rich.progress import track
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from lorapipe.core.atomic import atomic_folder
+from lorapipe.core.atomic import atomic_folder, writing_to
 from lorapipe.core.console import console
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
@@ -22,7 +22,6 @@ from lorapipe.merge.adapter import Adapter
 from lorapipe.merge.base import Base, DequantizedBase, trained_base_keys
 from lorapipe.merge.deltas import Rounding
 from lorapipe.models.lora.peft_config import read_lora_config
-from lorapipe.saver.atomic import writing_to
 from lorapipe.saver.disk_space import require_room
 from lorapipe.saver.shards import MAX_SHARD_BYTES, write_model
 

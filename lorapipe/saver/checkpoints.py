@@ -13,14 +13,13 @@ from pydantic import BaseModel
 from safetensors import safe_open
 from torch import Tensor
 
-from lorapipe.core.atomic import MANIFEST, read_json, to_json
+from lorapipe.core.atomic import MANIFEST, read_json, to_json, writing_to
 from lorapipe.core.batch import Position
 from lorapipe.core.state import ParameterState, TrainingState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.distributed.shared_storage import require_shared
 from lorapipe.errors import UserError
-from lorapipe.saver.atomic import collective_folder, writing_to
-from lorapipe.saver.shards import write_shards
+from lorapipe.saver.shards import collective_folder, write_shards
 
 FORMAT_VERSION = 1
 PROGRESS = "progress.json"

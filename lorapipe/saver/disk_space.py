@@ -9,9 +9,9 @@ import torch
 from rich.filesize import decimal
 
 from lorapipe.config import Config
+from lorapipe.core.atomic import StorageError
 from lorapipe.core.state import Exportable, TrainingState
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.saver.atomic import StorageError
 from lorapipe.saver.shards import stored_bytes
 
 logger = logging.getLogger(__name__)

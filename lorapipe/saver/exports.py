@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
-from lorapipe.core.atomic import MANIFEST, read_json, to_json
+from lorapipe.core.atomic import MANIFEST, StorageError, read_json, to_json, writing_to
 from lorapipe.core.batch import Position
 from lorapipe.core.state import Exportable
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.saver.atomic import StorageError, collective_folder, writing_to
-from lorapipe.saver.shards import drained, require_unique, storable, write_model, write_tensors
+from lorapipe.saver.shards import collective_folder, drained, require_unique, storable, write_model, write_tensors
 
 FINAL = "final"
 BEST = "best_loss"

@@ -7,7 +7,7 @@ from huggingface_hub import HfApi, get_token
 
 from lorapipe.config.schema.saving import Hub
 from lorapipe.errors import LorapipeError
-from lorapipe.saver.exports import ExportRecord
+from lorapipe.saver.exports import read_export
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +20,10 @@ def warn_if_logged_out(hub: Hub) -> None:
         logger.warning(f"The upload to {hub.repo_id} will need a token. Run `hf auth login` before the run ends.")
 
 
-def upload(folder: Path, record: ExportRecord, hub: Hub) -> None:
+def upload(folder: Path, hub: Hub) -> None:
     """Upload the export's own files in one commit."""
+    record = read_export(folder)
+    assert record
     api = HfApi()
     try:
         repo_id = api.create_repo(hub.repo_id, private=hub.private, exist_ok=True).repo_id

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from lorapipe.config import Config
 from lorapipe.config.schema.table import OnResume
@@ -27,6 +26,7 @@ def _policies(table: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, O
 
 
 _POLICIES = dict(_policies(Config))
+_AS_JSON: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(ser_json_inf_nan="constants"))
 _FIRST_RL_KEYS = ("dpo_beta", "orpo_lambda")
 """Stored runs recorded both under either method, and their digests must not change."""
 
@@ -63,7 +63,8 @@ def settings(config: Config) -> dict[str, Any]:
     )
     rl_keys = (*_FIRST_RL_KEYS, *(type(config.objective).model_fields if config.rl else ()))
     values = {key: config.lookup(key) for key in _POLICIES}
-    return _plain(values | {f"rl.{name}": getattr(config.rl, name, None) for name in rl_keys})
+    values |= {f"rl.{name}": getattr(config.rl, name, None) for name in rl_keys}
+    return _AS_JSON.dump_python(values, mode="json", exclude_defaults=True)
 
 
 def compare(saved: dict[str, Any], current: dict[str, Any]) -> list[Change]:
@@ -122,16 +123,6 @@ def _digest(config: Config, policies: set[OnResume], *more: str) -> str:
 
 def _defaults() -> dict[str, Any]:
     return settings(Config.model_construct(model="", output_dir=Path(), datasets=()))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", exclude_defaults=True)
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    return to_jsonable_python(value)
 
 
 def _shown(value: Any) -> str:

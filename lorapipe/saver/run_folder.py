@@ -13,9 +13,8 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 import lorapipe
-from lorapipe.core.atomic import atomic_folder, read_json, sync, to_json, write_atomically
+from lorapipe.core.atomic import atomic_folder, read_json, sync, to_json, write_atomically, writing_to
 from lorapipe.errors import UserError
-from lorapipe.saver.atomic import writing_to
 
 GIVEN_CONFIG = "config.toml"
 RESOLVED_CONFIG = "resolved_config.json"
@@ -100,18 +99,13 @@ def link_folder(source: Path, target: Path) -> None:
         shutil.copytree(source, staging, copy_function=_link_or_copy, dirs_exist_ok=True)
 
 
-def copy_logs(source: Path, target: Path) -> None:
-    for log in _logs(source):
-        shutil.copyfile(log, target / log.name)
-
-
 def sync_logs(folder: Path) -> None:
     """Else a power cut could leave a checkpoint that is ahead of the metrics."""
-    for log in _logs(folder):
+    for log in list_logs(folder):
         sync(log)
 
 
-def _logs(folder: Path) -> list[Path]:
+def list_logs(folder: Path) -> list[Path]:
     return [*folder.glob("metrics.jsonl"), *folder.glob("events.out.tfevents.*")]
 
 

@@ -5,14 +5,14 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from lorapipe.config import Config, ConfigSource
 from lorapipe.config.schema.table import OnResume
-from lorapipe.core.atomic import discard, set_aside
+from lorapipe.core.atomic import StorageError, discard, set_aside, writing_to
 from lorapipe.core.batch import Position, Step
 from lorapipe.core.state import Exportable, TrainingState
 from lorapipe.distributed.ranks import Ranks
@@ -20,7 +20,6 @@ from lorapipe.distributed.shared_storage import require_shared
 from lorapipe.errors import LorapipeError
 from lorapipe.saver import disk_space, hub, resume_policy, schedule
 from lorapipe.saver.after_export import AfterExport, check_command
-from lorapipe.saver.atomic import StorageError, writing_to
 from lorapipe.saver.checkpoints import Checkpoint, Progress, obsolete_checkpoints, restore, write_checkpoint
 from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_export
 from lorapipe.saver.model_card import TRAIN_METRICS, model_card
@@ -37,6 +36,7 @@ RETRY_SECONDS = 60
 """The pause between tries, once the disk has failed a checkpoint."""
 
 
+@dataclass(eq=False)
 class Saver:
     """A context manager that holds the run's folder. Every method is collective.
 
@@ -44,46 +44,37 @@ class Saver:
     not be saved. `finish` then fails, if anything asked for is still missing.
     """
 
-    folder: Path
-    has_stopped = False
-    """Whether the run was asked to stop, and its state has been saved for that."""
+    config: Config
+    ranks: Ranks
+    _: KW_ONLY
+    source: ConfigSource
+    state: TrainingState
+    model: Exportable
+    tokenizer: Any
+    stop_token_ids: list[int]
+    data_fingerprint: str
+    plan_version: int
+    resume: Resume | None
+    stop_requested: Callable[[], bool]
+    resolved: dict[str, Any]
+    heartbeat: Callable[[], None] = lambda: None
+    """Called between saves and during waits, which must not be taken for a stall."""
 
-    def __init__(
-        self,
-        config: Config,
-        ranks: Ranks,
-        *,
-        source: ConfigSource,
-        state: TrainingState,
-        model: Exportable,
-        tokenizer: Any,
-        stop_token_ids: list[int],
-        data_fingerprint: str,
-        plan_version: int,
-        resume: Resume | None,
-        stop_requested: Callable[[], bool],
-        resolved: dict[str, Any],
-        heartbeat: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`heartbeat` is called between saves and during waits, which must not be taken for a stall."""
-        self._config = config
-        self._ranks = ranks
-        self._source = source
-        self._state = state
-        self._exporter = Exporter(model, tokenizer, stop_token_ids, config.save_dtype, ranks)
-        self._resume = resume
-        self._stop_requested = stop_requested
-        self._heartbeat = heartbeat
-        weights = ranks.run_on_rank0(lambda: resume_policy.weight_fingerprints(config))
-        self._recipe = resume_policy.recipe_digest(config, data_fingerprint, weights)
+    def __post_init__(self) -> None:
+        config = self.config
+        self.has_stopped = False
+        """Whether the run was asked to stop, and its state has been saved for that."""
+        self._exporter = Exporter(self.model, self.tokenizer, self.stop_token_ids, config.save_dtype, self.ranks)
+        weights = self.ranks.run_on_rank0(lambda: resume_policy.weight_fingerprints(config))
+        self._recipe = resume_policy.recipe_digest(config, self.data_fingerprint, weights)
         self._eval_digest = resume_policy.eval_digest(config)
         self._progress = Progress(
-            position=resume.position if resume else Position(),
-            plan_version=plan_version,
-            data_fingerprint=data_fingerprint,
+            position=self.resume.position if self.resume else Position(),
+            plan_version=self.plan_version,
+            data_fingerprint=self.data_fingerprint,
             weight_fingerprints=weights,
             settings=resume_policy.settings(config),
-            resolved=resolved,
+            resolved=self.resolved,
             engine={},
             best_loss=None,
             metrics={},
@@ -95,18 +86,19 @@ class Saver:
         self._missed_exports: list[str] = []
         self._has_missed_checkpoint = False
         self._quits_once_saved = False
-        self._cleanup = ExitStack()
 
     @property
     def position(self) -> Position:
         return self._progress.position
 
     def __enter__(self) -> Self:
-        try:
-            self._open()
-        except BaseException:
-            self._cleanup.close()
-            raise
+        with ExitStack() as cleanup:
+            self.folder = self._on_main(lambda: self._open_folder(cleanup))
+            require_shared(self.folder / RESOLVED_CONFIG, self.ranks)
+            self._commands = AfterExport(self.config.after_export if self.ranks.is_main else (), self.folder)
+            cleanup.callback(self._commands.abandon)
+            self._commands.take_up_notes()
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -114,12 +106,12 @@ class Saver:
 
     def restore(self) -> Position:
         """Load the checkpoint that the run resumes from, if any, and return where it goes on. Call this first."""
-        checkpoint = self._resume.checkpoint if self._resume else None
+        checkpoint = self.resume.checkpoint if self.resume else None
         if checkpoint:
             self._load(checkpoint)
             self._on_main(self._prune_checkpoints)
         self._progress.best_loss = self._on_main(self._best_loss_so_far)
-        self._sizes = disk_space.estimate_sizes(self._config, self._state, self._exporter.model, self._ranks)
+        self._sizes = disk_space.estimate_sizes(self.config, self.state, self.model, self.ranks)
         self._on_main(self._check_disk_and_hub)
         if checkpoint:
             due = checkpoint.progress.exports_due
@@ -142,17 +134,17 @@ class Saver:
         """Save what is due."""
         self._progress.position = step.end
         self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_METRICS if name in scalars})
-        by_rank = self._ranks.gather(self._own_requests())
+        by_rank = self.ranks.gather(self._own_requests())
         requests = replace(by_rank[0], signalled=any(own.signalled for own in by_rank))
         self._quits_once_saved |= requests.signalled or SAVE_QUIT in requests.files
 
-        exports = schedule.exports_due(self._config, step, requests) + [BEST] * (self._best_step == step.number)
+        exports = schedule.exports_due(self.config, step, requests) + [BEST] * (self._best_step == step.number)
         # The checkpoint comes first, since a launcher may kill the ranks soon after a signal. It names the exports,
         # so that a resumed run writes any that the kill prevented.
-        is_due = schedule.is_checkpoint_due(self._config, step, requests)
+        is_due = schedule.is_checkpoint_due(self.config, step, requests)
         is_saved = is_due and self._try_checkpoint(step, exports, requests)
         if requests.files:
-            self._on_main(lambda: self._remove_request_files(requests))
+            self._on_main(lambda: schedule.remove_request_files(self.folder, requests.files))
         self._try_exports(exports)
 
         # After the last step, finishing is as quick as stopping.
@@ -171,41 +163,34 @@ class Saver:
                 raise StorageError(f"{error}\nMend that, then add --resume_from_checkpoint to finish.") from error
         self._wait_while(self._commands.advance)
         self._on_main(self._prune_exports)
-        if self._config.hub:
-            self._on_main(self._upload)
+        if destination := self.config.hub:
+            self._on_main(lambda: hub.upload(self.folder / FINAL, destination))
         if missed := self._missed_exports + ["the last checkpoint"] * self._has_missed_checkpoint:
             raise LorapipeError(f"{self.folder / FINAL} is whole, but the disk failed {', '.join(missed)}.")
 
-    def _open(self) -> None:
-        self.folder = self._on_main(self._open_folder)
-        require_shared(self.folder / RESOLVED_CONFIG, self._ranks)
-        self._commands = AfterExport(self._config.after_export if self._ranks.is_main else (), self.folder)
-        self._cleanup.callback(self._commands.abandon)
-        self._commands.take_up_notes()
-
-    def _open_folder(self) -> Path:
-        check_command(self._config.after_export)
-        resume = self._resume
-        folder = resume.run_folder if resume and not resume.branches else create_run_folder(self._config.output_dir)
-        self._cleanup.callback(lock_run_folder(folder).release)
+    def _open_folder(self, cleanup: ExitStack) -> Path:
+        check_command(self.config.after_export)
+        resume = self.resume
+        folder = resume.run_folder if resume and not resume.branches else create_run_folder(self.config.output_dir)
+        cleanup.callback(lock_run_folder(folder).release)
         if resume and resume.branches:
             fill_branch(folder, resume)
         elif resume:
             tidy_for_resume(resume)
         set_aside_superseded(folder, self.position.step, self._recipe, self._eval_digest)
         record = {
-            "source": self._source.path,
-            "overrides": self._source.overrides,
+            "source": self.source.path,
+            "overrides": self.source.overrides,
             "resumed_from": resume.checkpoint.folder if resume and resume.checkpoint else None,
             "recipe": self._recipe,
-            "resolved": self._progress.resolved,
-            "config": self._config.model_dump(mode="json"),
+            "resolved": self.resolved,
+            "config": self.config.model_dump(mode="json"),
         }
-        record_start(folder, self._source.text, record)
+        record_start(folder, self.source.text, record)
         return folder
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        restore(checkpoint, self._state, self._ranks, with_optimizer=self._config.load_optimizer_states)
+        restore(checkpoint, self.state, self.ranks, with_optimizer=self.config.load_optimizer_states)
         saved = checkpoint.progress
         self._progress.metrics = dict(saved.metrics)
         changes = resume_policy.compare(saved.settings, self._progress.settings)
@@ -224,37 +209,31 @@ class Saver:
     def _check_disk_and_hub(self) -> None:
         if not self._has_export(FINAL):
             disk_space.require_room(self.folder / FINAL, self._sizes.export)
-            disk_space.warn_if_room_is_short(self.folder, self._sizes, self._config.keep_states)
-        if self._config.hub:
-            hub.warn_if_logged_out(self._config.hub)
+            disk_space.warn_if_room_is_short(self.folder, self._sizes, self.config.keep_states)
+        if self.config.hub:
+            hub.warn_if_logged_out(self.config.hub)
 
     def _own_requests(self) -> Requests:
-        if not self._ranks.is_main:
-            return Requests(signalled=self._stop_requested())
+        if not self.ranks.is_main:
+            return Requests(signalled=self.stop_requested())
         self._commands.advance()
         files = tuple(name for name in REQUEST_FILES if (self.folder / name).is_file())
-        return Requests(self._stop_requested(), time.monotonic() >= self._checkpoint_deadline, files)
-
-    def _remove_request_files(self, requests: Requests) -> None:
-        for name in requests.files:
-            (self.folder / name).unlink(missing_ok=True)
+        return Requests(self.stop_requested(), time.monotonic() >= self._checkpoint_deadline, files)
 
     def _restart_timer(self) -> None:
-        self._checkpoint_deadline = time.monotonic() + schedule.seconds_between_checkpoints(self._config)
+        self._checkpoint_deadline = time.monotonic() + schedule.seconds_between_checkpoints(self.config)
 
     def _try_checkpoint(self, step: Step, exports: list[str], requests: Requests) -> bool:
-        self._heartbeat()
-        self._progress.engine = self._state.state_dict()
+        self.heartbeat()
+        self._progress.engine = self.state.state_dict()
         self._progress.exports_due = exports
         # The timer also brings back a checkpoint that the disk failed, and that one may have been asked for.
-        self._progress.is_stopgap = not self._has_missed_checkpoint and schedule.is_stopgap(
-            self._config, step, requests
-        )
+        self._progress.is_stopgap = not self._has_missed_checkpoint and schedule.is_stopgap(self.config, step, requests)
         try:
             target = self.folder / f"global_step{self.position.step}"
             self._on_main(lambda: disk_space.require_room(target, self._sizes.checkpoint))
             self._on_main(lambda: sync_logs(self.folder))
-            write_checkpoint(self.folder, self._state, self._progress, self._ranks)
+            write_checkpoint(self.folder, self.state, self._progress, self.ranks)
         except StorageError as error:
             if requests.signalled:
                 raise StorageError(f"{error}\nThe run stops unsaved; its earlier checkpoints are whole.") from error
@@ -290,8 +269,7 @@ class Saver:
             eval_digest=self._eval_digest,
             best_loss=self._progress.best_loss,
         )
-        is_adapter = self._exporter.model.is_adapter
-        card = model_card(self._config, self.position, self._progress.metrics, is_adapter=is_adapter)
+        card = model_card(self.config, self.position, self._progress.metrics, is_adapter=self.model.is_adapter)
         self._exporter.write(target, record, card)
         logger.info(f"Exported {target}")
         self._missed_exports = [missed for missed in self._missed_exports if missed != name]
@@ -310,17 +288,12 @@ class Saver:
             moved = set_aside(self.folder / FINAL, f"{FINAL}.step{record.position.step}")
             logger.info(f"The run was extended. Its earlier final export is now {moved}")
 
-    def _upload(self) -> None:
-        record = read_export(self.folder / FINAL)
-        assert record and self._config.hub
-        hub.upload(self.folder / FINAL, record, self._config.hub)
-
     def _prune_checkpoints(self) -> None:
-        for folder in obsolete_checkpoints(self.folder, self._config.keep_states):
+        for folder in obsolete_checkpoints(self.folder, self.config.keep_states):
             self._prune(folder)
 
     def _prune_exports(self) -> None:
-        if keep := self._config.keep_states:
+        if keep := self.config.keep_states:
             for name in self._step_exports[:-keep]:
                 if not self._commands.is_using(name):
                     self._prune(self.folder / name)
@@ -339,8 +312,8 @@ class Saver:
     def _wait_while(self, is_busy: Callable[[], bool]) -> None:
         """Wait for rank 0 in short turns, so that no rank times out and a signal is heeded."""
         while True:
-            self._heartbeat()
-            busy, signalled = zip(*self._ranks.gather((is_busy(), self._stop_requested())), strict=True)
+            self.heartbeat()
+            busy, signalled = zip(*self.ranks.gather((is_busy(), self.stop_requested())), strict=True)
             if not any(busy):
                 return
             if any(signalled):
@@ -349,7 +322,7 @@ class Saver:
 
     def _on_main(self, work: Callable[[], T]) -> T:
         def guarded() -> T:
-            with writing_to(self._config.output_dir):
+            with writing_to(self.config.output_dir):
                 return work()
 
-        return self._ranks.run_on_rank0(guarded)
+        return self.ranks.run_on_rank0(guarded)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from lorapipe.config import Config
 from lorapipe.core.batch import Step
@@ -18,6 +19,11 @@ class Requests:
     signalled: bool = False
     timer: bool = False
     files: tuple[str, ...] = ()
+
+
+def remove_request_files(folder: Path, names: tuple[str, ...] = REQUEST_FILES) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
 
 
 def exports_due(config: Config, step: Step, requests: Requests) -> list[str]:

@@ -1,8 +1,8 @@
-"""Writing a stream of tensors as safetensors shards, in the memory of one shard a rank."""
+"""All ranks writing their tensors into one folder as safetensors shards, in the memory of one shard a rank."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -11,10 +11,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lorapipe.core.atomic import sync, to_json
+from lorapipe.core.atomic import atomic_folder, staging_path, sync, to_json, writing_to
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import LorapipeError
-from lorapipe.saver.atomic import writing_to
 
 T = TypeVar("T")
 
@@ -25,6 +24,21 @@ MAX_SHARD_BYTES = 2 * 10**9
 class Shard:
     file: str
     tensor_bytes: dict[str, int]
+
+
+@contextmanager
+def collective_folder(target: Path, ranks: Ranks) -> Iterator[Path]:
+    """Rank 0's `atomic_folder`, for all ranks to fill.
+
+    The block must fail on all ranks or on none. Ranks other than the first sync their own files.
+    """
+    with ExitStack() as stack:
+        with ranks.sync_errors(), writing_to(target):
+            if ranks.is_main:
+                stack.enter_context(atomic_folder(target))
+        yield staging_path(target)
+        with ranks.sync_errors(), writing_to(target):
+            stack.close()
 
 
 def write_model(

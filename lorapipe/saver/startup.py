@@ -1,6 +1,7 @@
 """Putting a run's folder in order at a start. Rank 0 alone does this, under the folder's lock."""
 
 import logging
+import shutil
 from pathlib import Path
 
 from lorapipe.core.atomic import recover, set_aside
@@ -8,8 +9,8 @@ from lorapipe.errors import UserError
 from lorapipe.saver.checkpoints import list_checkpoints
 from lorapipe.saver.exports import BEST, read_export
 from lorapipe.saver.resume import Resume
-from lorapipe.saver.run_folder import copy_logs, last_started, link_folder
-from lorapipe.saver.schedule import REQUEST_FILES
+from lorapipe.saver.run_folder import last_started, link_folder, list_logs
+from lorapipe.saver.schedule import remove_request_files
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,8 @@ def fill_branch(folder: Path, resume: Resume) -> None:
     assert resume.checkpoint
     # A checkpoint that was copied somewhere has nothing to do with what lies beside it.
     if last_started(resume.run_folder):
-        copy_logs(resume.run_folder, folder)
+        for log in list_logs(resume.run_folder):
+            shutil.copyfile(log, folder / log.name)
         best = read_export(resume.run_folder / BEST)
         if best and best.position.step <= resume.position.step:
             link_folder(resume.run_folder / BEST, folder / BEST)
@@ -39,8 +41,7 @@ def tidy_for_resume(resume: Resume) -> None:
     recover(folder)
     for checkpoint in resume.damaged:
         set_aside(checkpoint, f"{checkpoint.name}.damaged")
-    for name in REQUEST_FILES:
-        (folder / name).unlink(missing_ok=True)
+    remove_request_files(folder)
 
 
 def set_aside_superseded(folder: Path, step: int, recipe: str, eval_digest: str) -> None:
