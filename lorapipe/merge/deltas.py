@@ -1,6 +1,5 @@
 """What an adapter adds to one weight."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -61,7 +60,9 @@ class Delta:
         merged = torch.empty(weight.shape, dtype=dtype)
         downs, ups, scale, _ = self.adapter
         for source, target, down, up in zip(self._matrices(weight), self._matrices(merged), downs, ups, strict=True):
-            for rows in _row_blocks(source):
+            rows_at_once = max(1, ELEMENTS_AT_ONCE // source.shape[1])
+            for start in range(0, len(source), rows_at_once):
+                rows = slice(start, start + rows_at_once)
                 before = source[rows].float()
                 block = torch.addmm(before, up[rows].float(), down.float(), alpha=scale)
                 if self.magnitude is not None:
@@ -74,8 +75,3 @@ class Delta:
         """The weight as [experts, outputs, inputs]; a view, if it is contiguous."""
         experts, outputs = self.adapter.up.shape[:2]
         return weight.reshape(experts, -1, outputs).mT if self.is_transposed else weight.reshape(experts, outputs, -1)
-
-
-def _row_blocks(matrix: Tensor) -> Iterator[slice]:
-    count = max(1, ELEMENTS_AT_ONCE // matrix.shape[1])
-    return (slice(start, start + count) for start in range(0, len(matrix), count))

@@ -17,6 +17,7 @@ from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
 from lorapipe.merge.base import Base
 from lorapipe.saver.exports import with_dtype
+from lorapipe.saver.model_card import card_opening
 
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -93,19 +94,8 @@ def model_card(adapter_folder: Path, base: Base, title: str, *, dequantized: boo
     if not Path(base.location).is_dir():
         header["base_model"] = name
     loader = "AutoModelForImageTextToText" if base.skeleton.is_multimodal else "AutoModelForCausalLM"
-    return f"""---
-{yaml.safe_dump(header)}---
-
-# {title}
-
-A LoRA adapter merged into `{name}`{", as quantization left it for training" if dequantized else ""}.
-
-```python
-from transformers import {loader}
-
-model = {loader}.from_pretrained("path/to/this/folder")
-```
-{sections}"""
+    state = ", as quantization left it for training" if dequantized else ""
+    return card_opening(header, title, f"A LoRA adapter merged into `{name}`{state}.", loader) + sections
 
 
 def _read_card(path: Path) -> tuple[dict[str, Any], str]:

@@ -36,24 +36,14 @@ def model_card(config: Config, position: Position, metrics: dict[str, float], *,
         # The Hub refuses a card whose base model is not a Hub id.
         header["base_model"] = base
     kind = "An adapter for" if is_adapter else "A model in the shape of" if config.from_scratch else "A fine-tune of"
-    loader, library = ("AutoPeftModelForCausalLM", "peft") if is_adapter else ("AutoModelForCausalLM", "transformers")
+    loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
+    title = config.run_name or f"{base}, trained with lorapipe"
+    opening = card_opening(header, title, f"{kind} `{base}`, saved after step {position.step}.", loader)
     figures = "".join(f"| `{name}` | {value:.6g} |\n" for name, value in sorted(metrics.items()))
     chosen = config.model_dump(mode="json", exclude_defaults=True, exclude=PRIVATE_KEYS)
     note = CONTEXT_NOTE if is_adapter and chosen.keys() & ContextKeys.model_fields.keys() else ""
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
-    return f"""---
-{yaml.safe_dump(header)}---
-
-# {config.run_name or f"{base}, trained with lorapipe"}
-
-{kind} `{base}`, saved after step {position.step}.
-
-```python
-from {library} import {loader}
-
-model = {loader}.from_pretrained("path/to/this/folder")
-```
-{note}
+    return f"""{opening}{note}
 ## Metrics
 
 The latest of each when this was saved.
@@ -69,6 +59,23 @@ Keys that are not shown had their defaults, or only say where the run was saved.
 {to_json(_without_folders(chosen))}```
 
 Trained with {versions}.
+"""
+
+
+def card_opening(header: dict[str, Any], title: str, summary: str, loader: str) -> str:
+    """All that comes before a card's first section. `loader` is the class that reads the folder."""
+    return f"""---
+{yaml.safe_dump(header)}---
+
+# {title}
+
+{summary}
+
+```python
+from {header["library_name"]} import {loader}
+
+model = {loader}.from_pretrained("path/to/this/folder")
+```
 """
 
 
