@@ -21,8 +21,8 @@ from lorapipe.core.layout import Layout
 from lorapipe.dataloader import PreparedData
 from lorapipe.errors import UserError
 from lorapipe.models import CausalLMPipe
-from lorapipe.planner.by_size import split_by_size
 from lorapipe.planner.hardware import Hardware
+from lorapipe.planner.partition import split_by_size
 from lorapipe.planner.planner import Planner, TracingError, tracing_errors
 from lorapipe.planner.report import Report, shortfall
 from lorapipe.saver.run_folder import library_versions

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -63,14 +64,15 @@ class DryModel:
     """Layers are numbered as in the pipeline. Only the first of each kind is built, and each figure is taken once."""
 
     def __init__(self, config: Config, hardware: Hardware, tokenizer_size: int = 0, longest_sequence: int = 0) -> None:
+        dtype = config.model_weight_dtype or ("bfloat16" if hardware.is_gpu else "float32")
+        config = config.model_copy(update={"model_weight_dtype": dtype})
         with muted():  # The real model gives the notices.
-            self.model = model = open_model(
-                _for_dry_run(config, hardware), META, tokenizer_size=tokenizer_size, longest_sequence=longest_sequence
-            )
+            model = open_model(config, META, tokenizer_size=tokenizer_size, longest_sequence=longest_sequence)
         if model.attention.use_sdpa:
             has_flash = hardware.has_flash and config.attn_implementation != "sdpa"
             flash = varlen_attn if has_flash and flash_can_run(model.dtype, model.head_size) else None
             model.attention = _FusedAttention(flash=flash, is_gpu=hardware.is_gpu)
+        self.model = model
         self.speeds = hardware.speeds(model.dtype)
         self.layer_count = model.skeleton.layer_count
         self.first_trainable_layer = model.first_trainable_layer
@@ -88,8 +90,7 @@ class DryModel:
         for parameter in trained:
             parameter.grad = torch.empty_like(parameter)
 
-        self._batches: dict[BatchShape, tuple[TokenBatch, BatchBytes]] = {}
-        self._passes: dict[Hashable, Passes] = {}
+        self._batch, self._passes = cache(self._collate), cache(self._trace)
 
     def batch_bytes(self, shape: BatchShape) -> BatchBytes:
         return self._batch(shape)[1]
@@ -101,20 +102,18 @@ class DryModel:
         self, index: int, shape: BatchShape, *, recomputed: bool = False, logged: bool = False, trains: bool = True
     ) -> Passes:
         """On a step that is `logged`, the head also takes statistics."""
-        key = self.kinds[index], shape, recomputed and self.can_recompute(index), logged and index > self.layer_count
-        if (key, trains) not in self._passes:
-            with torch.set_grad_enabled(trains):
-                self._passes[key, trains] = self._trace(*key)
-        return self._passes[key, trains]
+        # A flag that cannot matter to this layer is dropped, or the layer would be traced twice.
+        recomputed, logged = recomputed and self.can_recompute(index), logged and index > self.layer_count
+        return self._passes(self.kinds[index], shape, recomputed, logged, trains)
 
-    def _trace(self, index: int, shape: BatchShape, recomputed: bool, logged: bool) -> Passes:
+    def _trace(self, index: int, shape: BatchShape, recomputed: bool, logged: bool, trains: bool) -> Passes:
         model, layer = self.model, self._layers[index]
         batch = self._batch(shape)[0]._replace(wants_statistics=logged)
         layout = Layout((self.layer_count,), (self.layer_count * recomputed,), replicas=1)
         runner = LayerRunner(model.config, layout, self.first_trainable_layer)
         model.loader.prefetcher.prefetch([weight for weight in _stored(layer) if isinstance(weight, HostWeight)])
-        with Trace(self.speeds, batch.spans) as trace:
-            needs_gradient = index > self.first_trainable_layer and torch.is_grad_enabled()
+        with torch.set_grad_enabled(trains), Trace(self.speeds, batch.spans) as trace:
+            needs_gradient = index > self.first_trainable_layer and trains
             inputs = model.empty_activations(batch) if index else ()
             # Autograd would keep a leaf alive, where the input of a layer in the middle of a stage may be freed.
             inputs = tuple(_Source.apply(tensor, _ANCHOR) if needs_gradient else tensor for tensor in inputs)
@@ -131,17 +130,14 @@ class DryModel:
             backward_peak, backward_seconds = trace.lap()
         return Passes(kept, forward_peak, backward_peak, forward_seconds, backward_seconds)
 
-    def _batch(self, shape: BatchShape) -> tuple[TokenBatch, BatchBytes]:
-        if shape not in self._batches:
-            model = self.model
-            micro_batch = replace(shape.micro_batch(), window=model.config.attention_window())
-            batch = collate(micro_batch, META, packed=model.packs_rows, share_prefixes=shape.shared > 0)
-            batch = model.with_rotary_tables(batch)
-            tables = {table for pair in batch.rotary_tables.values() for table in pair}
-            indices = [value for value in (*batch, *batch.spans) if isinstance(value, Tensor) and value.is_meta]
-            sizes = BatchBytes(_bytes(model.empty_activations(batch)), _bytes(indices), _bytes(tables))
-            self._batches[shape] = batch, sizes
-        return self._batches[shape]
+    def _collate(self, shape: BatchShape) -> tuple[TokenBatch, BatchBytes]:
+        model = self.model
+        micro_batch = replace(shape.micro_batch(), window=model.config.attention_window())
+        batch = collate(micro_batch, META, packed=model.packs_rows, share_prefixes=shape.shared > 0)
+        batch = model.with_rotary_tables(batch)
+        tables = {table for pair in batch.rotary_tables.values() for table in pair}
+        indices = [value for value in (*batch, *batch.spans) if isinstance(value, Tensor) and value.is_meta]
+        return batch, BatchBytes(_bytes(model.empty_activations(batch)), _bytes(indices), _bytes(tables))
 
     def _kind(self, index: int) -> Hashable:
         """All that can make one layer's costs differ from another's."""
@@ -156,11 +152,6 @@ class DryModel:
             parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as))
         layer_types = getattr(model.text_config, "layer_types", None)
         return tuple(parts), layer_types and layer_types[index - 1], index >= first, index > first
-
-
-def _for_dry_run(config: Config, hardware: Hardware) -> Config:
-    dtype = config.model_weight_dtype or ("bfloat16" if hardware.is_gpu else "float32")
-    return config.model_copy(update={"model_weight_dtype": dtype})
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from lorapipe.errors import LorapipeError
 from lorapipe.models import CausalLMPipe
 from lorapipe.planner.dry_model import DryModel
 from lorapipe.planner.hardware import Hardware
-from lorapipe.planner.optimizer_costs import OptimizerCosts
 from lorapipe.planner.partition import too_many_stages
 from lorapipe.planner.plan import Plan, best_plan
-from lorapipe.planner.stage_costs import StageCosts
+from lorapipe.planner.stage_costs import OptimizerCosts, StageCosts
 from lorapipe.planner.workload import Workload
 
 CLEARLY_FASTER = 0.97

@@ -1,9 +1,10 @@
 """Playing DeepSpeed's own schedules over given times, to see how long a step takes and what each stage holds."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from deepspeed.runtime.pipe import schedule as deepspeed
@@ -108,7 +109,8 @@ def _program(schedule: Schedule, stages: int, stage: int, micro_batches: int) ->
     program: list[_Pass | _Exchange] = []
     queued: _Exchange = []
     counts: Counter[tuple[type, int]] = Counter()
-    for instruction in _instructions(schedule, stages, stage, micro_batches):
+    schedule_class = deepspeed.DualPipeVSchedule if schedule == "dualpipev" else deepspeed.TrainSchedule
+    for instruction in chain.from_iterable(schedule_class(micro_batches, stages, stage).steps()):
         kind = type(instruction)
         chunk = 2 * stages - 1 - stage if getattr(instruction, "phase", 0) else stage
         number = counts[kind, chunk]
@@ -131,8 +133,3 @@ _MESSAGES = {
     deepspeed.RecvGrad: (1, True),
 }
 """Where the chunk that made the message lies from the one that handles it, and whether it is a gradient."""
-
-
-def _instructions(schedule: Schedule, stages: int, stage: int, count: int) -> Iterator[deepspeed.PipeInstruction]:
-    kind = deepspeed.DualPipeVSchedule if schedule == "dualpipev" else deepspeed.TrainSchedule
-    return (instruction for step in kind(count, stages, stage).steps() for instruction in step)

@@ -3,15 +3,20 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from operator import attrgetter
 from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
 
 from lorapipe.config import Config
 from lorapipe.core.layout import Schedule, chunks_per_stage, slots_for
 from lorapipe.engine.deepspeed_subclasses import REDUCED_AT_ONCE
+from lorapipe.engine.optim.optimizers import make_optimizer
 from lorapipe.planner.dry_model import DryModel, Weights
-from lorapipe.planner.hardware import Hardware
-from lorapipe.planner.optimizer_costs import OptimizerCosts
+from lorapipe.planner.hardware import CPU_CORE, Hardware
 from lorapipe.planner.simulation import Moment, fullest_moments
+from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import Workload
 
 Chunk = tuple[int, ...]
@@ -19,6 +24,7 @@ Chunk = tuple[int, ...]
 
 UPDATE_SWEEPS = 10
 """How often an update reads or writes as many bytes as the trained weights have."""
+SAMPLE_SHAPE = (256, 256)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,22 @@ class StageLoad:
     @property
     def fullness(self) -> float:
         return self.memory.total / self.room
+
+
+@dataclass(frozen=True)
+class OptimizerCosts:
+    """In bytes for each byte of trained weights, found by running the real optimizer on a sample."""
+
+    state: float
+    scratch_for_all: float
+    """During the update, where it works on all weights at once."""
+    scratch_for_largest: float
+    """The same, where it works on one at a time."""
+
+    @classmethod
+    def of(cls, config: Config, dtype: torch.dtype) -> "OptimizerCosts":
+        (state, for_one), (_, for_two) = (_sample_optimizer(config, dtype, count) for count in (1, 2))
+        return cls(state, for_two - for_one, max(0.0, 2 * for_one - for_two))
 
 
 class _Peak(NamedTuple):
@@ -148,7 +170,7 @@ class StageCosts:
         resting, host = self._at_rest(sum(chunks, ()))
         walks = [self._walk(chunk, count) for chunk, count in zip(chunks, recomputed, strict=True)]
         moments = fullest_moments(self.schedule, self.stages, stage, self.slots)
-        passing = max((self._at(moment, resting, chunks, walks) for moment in moments), key=_total)
+        passing = max((self._at(moment, resting, chunks, walks) for moment in moments), key=attrgetter("total"))
         updating = self._at_update(resting, sum(chunks, ()))
         in_flight = [
             1 + max(moment.waiting[place] for moment in moments if moment.place == place)
@@ -157,7 +179,7 @@ class StageCosts:
         host += sum(walk.on_host * sum(self.workload.top_sizes[:n]) for walk, n in zip(walks, in_flight, strict=True))
         return StageLoad(
             recomputed,
-            memory=max(passing, updating, self._at_eval(resting, sum(chunks, ())), key=_total),
+            memory=max(passing, updating, self._at_eval(resting, sum(chunks, ())), key=attrgetter("total")),
             first_step_peak=max(passing.total - passing.optimizer, updating.total),
             host=host,
             in_flight=min(in_flight[0], self.micro_batches),
@@ -273,5 +295,14 @@ class StageCosts:
         return self.replicas if self.config.zero_stage >= zero_stage else 1
 
 
-def _total(memory: Memory) -> float:
-    return memory.total
+def _sample_optimizer(config: Config, dtype: torch.dtype, count: int) -> tuple[float, float]:
+    parameters = {str(index): nn.Parameter(torch.ones(SAMPLE_SHAPE, dtype=dtype)) for index in range(count)}
+    for parameter in parameters.values():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer = make_optimizer(parameters, config)
+    optimizer.step()
+    with Trace(CPU_CORE, device_type="cpu") as trace:
+        optimizer.step()
+    # Step counts and code books do not grow with the weights.
+    state = [value for value in optimizer.state[parameter].values() if isinstance(value, Tensor) and value.ndim > 1]
+    return sum(tensor.nbytes for tensor in state) / parameter.nbytes, trace.lap()[0] / parameter.nbytes
