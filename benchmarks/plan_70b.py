@@ -39,7 +39,7 @@ PARTS = "weights", "adapters", "gradients", "optimizer", "activations", "workspa
 
 
 def main() -> None:
-    columns = ["Cards", "Keys", "Layers", "Peak by stage", *PARTS, "Host", "Fits", "Seconds to plan"]
+    columns = ["GPUs", "Keys", "Layers", "Peak by stage", *PARTS, "Host", "Fits", "Seconds to plan"]
     print("Predictions in GiB. The parts are those of the stage with the highest peak.\n")
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     with tempfile.TemporaryDirectory() as name:

@@ -63,7 +63,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has come. The batch plan is a pure function, so this is all that resuming needs."""
+    """How far a run has come. The batch sampler is a pure function, so this is all that resuming needs."""
 
     step: int = 0
     """Steps done."""

@@ -1,4 +1,4 @@
-"""From files to micro-batches: reading, chat masks, the cache, mixing and the batch plan."""
+"""From files to micro-batches: reading, chat masks, the cache, mixing and the batch sampler."""
 
 from lorapipe.dataloader.audit import print_audit, print_samples, print_summary
 from lorapipe.dataloader.batching.loader import PipelineDataLoader

@@ -1,4 +1,4 @@
-"""Showing what will be trained: figures for each dataset, and sample rows."""
+"""Showing what will be trained: statistics for each dataset, and sample rows."""
 
 import logging
 from collections.abc import Iterator

@@ -90,7 +90,7 @@ def _source(item: dict[str, Any], entry: DatasetEntry, folder: Path) -> Source:
     if isinstance(kind, dict | list) or kind not in _TYPES:
         raise UserError(
             f"type {kind!r} is not supported. Use {', '.join(filter(None, _TYPES))}; or point dataset_path at the "
-            "data itself, whose shape is detected, and map other columns with `columns`."
+            "data itself, whose format is detected, and map other columns with `columns`."
         )
     for key, value in item.items():
         if key not in _KEYS:

@@ -11,8 +11,8 @@ from lorapipe.config import Config
 from lorapipe.config.schema.model import BitsAndBytes, Quantization
 from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
-from lorapipe.models.architectures import ARCHITECTURES, MULTIMODAL_TYPES
-from lorapipe.models.pipe import CausalLMPipe
+from lorapipe.models.architectures import MULTIMODAL_TYPES
+from lorapipe.models.pipe import ARCHITECTURES, CausalLMPipe
 
 logger = logging.getLogger(__name__)
 

@@ -61,7 +61,7 @@ class BatchBytes:
 
 
 class DryModel:
-    """Layers are numbered as in the pipeline. Only the first of each kind is built, and each figure is taken once."""
+    """Layers are numbered as in the pipeline. Only the first of each kind is built, and each cost is traced once."""
 
     def __init__(self, config: Config, hardware: Hardware, tokenizer_size: int = 0, longest_sequence: int = 0) -> None:
         dtype = config.model_weight_dtype or ("bfloat16" if hardware.is_gpu else "float32")

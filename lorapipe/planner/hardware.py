@@ -18,7 +18,7 @@ RUNTIME_BYTES, RUNTIME_SHARE = GIB, 0.1
 
 @dataclass(frozen=True)
 class Speeds:
-    """Round figures for one class of device. The split and the choice of a layout rest only on their ratios."""
+    """Round numbers for one class of device. The split and the choice of a layout rest only on their ratios."""
 
     operations: float
     """A second, in matmuls."""

@@ -39,7 +39,7 @@ def model_card(config: Config, position: Position, metrics: dict[str, float], *,
     loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
     title = config.run_name or f"{base}, trained with lorapipe"
     opening = card_opening(header, title, f"{kind} `{base}`, saved after step {position.step}.", loader)
-    figures = "".join(f"| `{name}` | {value:.6g} |\n" for name, value in sorted(metrics.items()))
+    metric_rows = "".join(f"| `{name}` | {value:.6g} |\n" for name, value in sorted(metrics.items()))
     chosen = config.model_dump(mode="json", exclude_defaults=True, exclude=PRIVATE_KEYS)
     note = CONTEXT_NOTE if is_adapter and chosen.keys() & ContextKeys.model_fields.keys() else ""
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
@@ -50,7 +50,7 @@ The latest of each when this was saved.
 
 | Metric | Value |
 |---|---|
-{figures}
+{metric_rows}
 ## Config
 
 Keys that are not shown had their defaults, or only say where the run was saved.

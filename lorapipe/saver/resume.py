@@ -177,7 +177,7 @@ def _check_changes(
         refusals.append("the training data differs, in its files, its settings, the tokenizer or the chat template")
     if saved.plan_version != plan_version and saved.position.offset:
         refusals.append(
-            f"the run's batches were planned by version {saved.plan_version} of the planner, and this lorapipe has "
+            f"the run's batches were drawn by version {saved.plan_version} of the sampler, and this lorapipe has "
             f"version {plan_version} (finish the epoch with the lorapipe that began it)"
         )
     if refusals:

@@ -29,7 +29,7 @@ def command(space, capsys):
     return command
 
 
-def test_the_audit_shows_figures_faults_and_samples(space, command):
+def test_the_audit_shows_statistics_faults_and_samples(space, command):
     config = {
         "datasets": [space.entry(ROWS, name="talk", sequence_len=80)],
         "eval_datasets": [space.entry(ROWS[:1], name="check")],

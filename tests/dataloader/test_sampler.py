@@ -1,4 +1,4 @@
-"""Seeded properties of the batch plan, and the steps cut from it."""
+"""Seeded properties of the batch sampler, and the steps cut from it."""
 
 import hashlib
 from collections import Counter

@@ -64,7 +64,7 @@ def test_other_quantizations_and_adapters(keys, device, llama, tmp_path):
 
 
 def test_int8_gives_the_weights_that_bitsandbytes_expands(llama, tmp_path):
-    """Its products quantize their inputs too, which no merged weight can stand for."""
+    """Its matmuls quantize their inputs too, which no merged weight can stand for."""
     export(llama, tmp_path / "adapter", quantization={"bnb": {"load_in_8bit": True}}, target_modules=["q_proj"])
     quantized = load_model(llama, quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu")
     result, expected = merged(tmp_path / "adapter", dequantized=True), quantized.dequantize(torch.float32)

@@ -157,7 +157,7 @@ def test_only_the_chosen_experts_are_expanded(tmp_path, monkeypatch):
     assert len(expanded) == layers * (attention_matrices + 2 * chosen_experts)
 
 
-def test_the_compute_dtype_is_that_of_the_products(llama):
+def test_the_compute_dtype_is_that_of_the_matmuls(llama):
     whole = WholeModel(llama, quantization={"bnb": {"bnb_4bit_compute_dtype": "bfloat16"}})
     assert {weight.dequantize().dtype for weight in stored_weights(whole)} == {torch.bfloat16}
     exact = WholeModel(llama, load_in_4bit=True).losses(ROWS)

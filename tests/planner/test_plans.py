@@ -142,13 +142,13 @@ def test_a_made_up_micro_batch_has_the_measures_asked_for(shape):
     assert (len(batch.targets), sum(spans.key_lengths)) == (shape.trained, shape.tokens + shape.shared)
 
 
-def test_a_layers_time_is_that_of_its_products(wide):
+def test_a_layers_time_is_that_of_its_matmuls(wide):
     dry = DryModel(make_config(wide, lora_rank=1), Hardware((Device(GIB),)))
     tokens = 8192
     passes = dry.passes(2, BatchShape.of_rows(1, tokens))
-    products = (tokens * LAYER + 2 * tokens * tokens * WIDE["hidden_size"]) / dry.speeds.operations
-    assert products < passes.forward_seconds < 1.2 * products
-    assert passes.forward_seconds < passes.backward_seconds < 1.5 * products
+    matmuls = (tokens * LAYER + 2 * tokens * tokens * WIDE["hidden_size"]) / dry.speeds.operations
+    assert matmuls < passes.forward_seconds < 1.2 * matmuls
+    assert passes.forward_seconds < passes.backward_seconds < 1.5 * matmuls
 
 
 def test_the_last_stage_is_given_time_for_the_statistics_if_every_step_is_logged(planner_for, wide):

@@ -25,7 +25,7 @@ def test_auto_splits_and_recomputes_as_memory_demands_and_the_step_stays_the_sam
     keys = {"init_adapter": adapter, "pipeline_stages": "auto", "activation_checkpointing": "auto"}
     keys |= {"micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4, "global_batch_size": None}
     roomy = one_step(tmp_path / "roomy", llama, ROWS, ranks=2, **keys)
-    # On GPUs far too small, the plan is the one that needs least. Cards for just that leave no other choice.
+    # On GPUs far too small, the plan is the one that needs least. GPUs for just that leave no other choice.
     least = plan_json(tmp_path / "roomy" / "config.toml", None, "--set=gpu_memory_gib=[1e-5, 1e-5]")["stages"]
     sizes = [1.01 * stage["peak_gib"] / (1 - FRAGMENTATION - RUNTIME_SHARE) for stage in least]
     tight = one_step(tmp_path / "tight", llama, ROWS, ranks=2, gpu_memory_gib=sizes, **keys)

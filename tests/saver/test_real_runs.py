@@ -102,7 +102,7 @@ def test_a_full_disk_and_a_cut_off_file_cost_only_the_steps_since(tmp_path, conf
 
 
 def assert_same_run(run, expected):
-    """Each tensor of the weights and the optimizer's state within 1e-5 of its norm, and each step's figures too."""
+    """Each tensor of the weights and the optimizer's state within 1e-5 of its norm, and each step's metrics too."""
     state, expected_state = run.tensors("global_step8"), expected.tensors("global_step8")
     assert state.keys() == expected_state.keys()
     for name, tensor in expected_state.items():

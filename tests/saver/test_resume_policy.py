@@ -82,7 +82,7 @@ def test_what_may_change_is_reported(tmp_path, mid_epoch, caplog, keys, report):
         ({"load_in_4bit": True}, "load_in_4bit: false -> true"),
         ({"optimizer": {"type": "adamw8bit"}}, "load_optimizer_states = false"),
         ({"micro_batch_size_per_gpu": 2}, "epoch's end"),
-        ({"plan_version": 2}, "version 1 of the planner"),
+        ({"plan_version": 2}, "version 1 of the sampler"),
     ],
 )
 def test_what_may_not_change_is_refused_with_the_way_forward(tmp_path, mid_epoch, keys, message):

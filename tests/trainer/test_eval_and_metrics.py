@@ -1,4 +1,4 @@
-"""Every logged figure is what whole logits give, and every row counts once."""
+"""Every logged metric is what whole logits give, and every row counts once."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The batch plan: an epoch's micro-batches, as a pure function of the rows, the seed and the budget."""
+"""The batch sampler: an epoch's micro-batches, as a pure function of the rows, the seed and the budget."""
 
 from dataclasses import dataclass
 from itertools import chain, pairwise
