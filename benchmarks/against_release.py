@@ -221,6 +221,17 @@ def time_start(side: Side) -> list[float]:
     return [seen[milestone] for milestone in MILESTONES]
 
 
+def time_imports(side: Side) -> float:
+    """The seconds that the demo's two ranks need for nothing but the libraries' imports, side by side."""
+    libraries = "torch, deepspeed, transformers.models.llama.modeling_llama, peft, bitsandbytes"
+    program = f"import gc, os; gc.disable(); import {libraries}; os._exit(0)"
+    began = time.perf_counter()
+    with side.python("-c", program) as first, side.python("-c", program) as second:
+        for process in first, second:
+            process.communicate()
+    return time.perf_counter() - began
+
+
 def compare_starts(sides: tuple[Side, Side], repetitions: int) -> int:
     def show(label: str, side: Side, seconds: list[float]) -> None:
         print(f"| {label} | {side.name} | {' | '.join(f'{value:.2f} s' for value in seconds)} |", flush=True)
@@ -231,7 +242,9 @@ def compare_starts(sides: tuple[Side, Side], repetitions: int) -> int:
         side.output_of("-m", "compileall", "-q", side.source / "lorapipe")
         show("warming", side, time_start(side))
     times: dict[Side, list[list[float]]] = {side: [] for side in sides}
+    imports = []
     for repetition in range(1, repetitions + 1):
+        imports.append(time_imports(sides[1]))
         for side in sides:
             times[side].append(time_start(side))
             show(str(repetition), side, times[side][-1])
@@ -239,6 +252,9 @@ def compare_starts(sides: tuple[Side, Side], repetitions: int) -> int:
     for side, seconds in zip(sides, medians, strict=True):
         show("median", side, seconds)
     print(f"\nTo its first step, the working tree takes {medians[1][-1] / medians[0][-1]:.2f} of the release's time.")
+    print(
+        f"The libraries' imports alone take {median(imports):.2f} s, or {median(imports) / medians[0][-1]:.2f} of it."
+    )
     return 0
 
 

@@ -2,9 +2,11 @@
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from benchmarks.against_release import make_sides
 from benchmarks.speed.cases import CASES, Case
 from benchmarks.speed.contenders import Result, Trl
 from benchmarks.speed.operations import matmul_rate, needed_work
@@ -68,14 +70,19 @@ def main() -> None:
     )
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--search", action="store_true", help="also try the peer's other settings, once each")
+    parser.add_argument("--release", metavar="REV", help="also time lorapipe as it was at this git revision")
     args = parser.parse_args()
     if not args.data:
         print("No --data, so the rows are generated.")
     with tempfile.TemporaryDirectory() as scratch:
+        release = make_sides(Path(scratch), args.release)[0].source if args.release else None
         for name in args.cases:
             folder = Path(scratch) / name
             folder.mkdir()
-            compare(CASES[name](folder, args.data), args.runs, args.search)
+            case = CASES[name](folder, args.data)
+            if release:
+                case.contenders.insert(1, replace(case.contenders[0], name=f"lorapipe {args.release}", source=release))
+            compare(case, args.runs, args.search)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,8 @@ class Contender:
     ranks: int = 1
     threads: int | None = 1
     """For each rank, which is pinned to as many cores. None leaves the machine as it is."""
+    source: Path | None = None
+    """A folder to import lorapipe from, in place of the working tree."""
 
     def run(self, job: Job) -> Result:
         raise NotImplementedError
@@ -61,6 +63,8 @@ class Contender:
     def _watch(self, job: Job, arguments: list[str], begin: str, end: str) -> tuple[Reading, Reading, list[str]]:
         allocator = RETURN_FREED_MEMORY if job.is_about_memory else {}
         environment, command = dict(os.environ, **allocator, PYTHONUNBUFFERED="1"), [sys.executable, *arguments]
+        if self.source:
+            environment |= {"PYTHONPATH": str(self.source), "PYTHONSAFEPATH": "1"}
         if self.threads:
             environment["OMP_NUM_THREADS"] = str(self.threads)
             cores = sorted(os.sched_getaffinity(0))[-self.ranks * self.threads :]
