@@ -95,7 +95,7 @@ def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """The libraries' imports make a million objects that last. Searching them for garbage takes over a second."""
+    """The libraries' imports make many objects that last. Searching them for garbage takes over a second."""
     gc.disable()
     try:
         yield

@@ -75,10 +75,11 @@ def split_by_size(config: Config, model: CausalLMPipe, hardware: Hardware) -> La
     """
     ranks, layer_count = len(hardware.devices), model.skeleton.layer_count
     stages = config.pipeline_stages
+    wanted: Schedule = "dualpipev" if config.pipeline_schedule == "dualpipev" else "1f1b"
     if stages == "auto":
-        most = layer_count // (2 if config.pipeline_schedule == "dualpipev" else 1)
+        most = layer_count // chunks_per_stage(wanted)
         stages = max(count for count in range(1, max(1, most) + 1) if ranks % count == 0)
-    schedule: Schedule = "dualpipev" if config.pipeline_schedule == "dualpipev" and stages > 1 else "1f1b"
+    schedule: Schedule = wanted if stages > 1 else "1f1b"
     chunks = stages * chunks_per_stage(schedule)
     devices = hardware.smallest_devices(stages, config.use_column_major_topology)
     embedding, *layers, head = _layer_bytes(model)

@@ -78,7 +78,7 @@ class DataKeys(Table):
     chat_template_date: Annotated[date | None, OnResume.DATA] = None
     """The date that a chat template writes as today's, as in `2026-01-31`. Default: the day of tokenizing."""
     cache_dir: Annotated[str | None, OnResume.FREE] = None
-    """Where tokenized data is kept. Default: `lorapipe` in the user's cache folder."""
+    """Where tokenized data, plans and reference scores are kept. Default: `lorapipe` in the user's cache folder."""
 
 
 class BatchKeys(Table):
