@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from lorapipe.config import Config
-from lorapipe.config.schema.model import Quantization
 from lorapipe.core.batch import DEFAULT_ADAPTER, MicroBatch
 from lorapipe.core.stages import Activations
 from lorapipe.core.token_batch import TokenBatch, collate
 from lorapipe.errors import UserError
 from lorapipe.models.io.module_loader import ModuleLoader
-from lorapipe.models.io.weights import PretrainedWeights, RandomWeights, WeightSource
+from lorapipe.models.io.weights import open_weights
 from lorapipe.models.layers import DecoderLayerPipe, EmbeddingPipe, HeadPipe
 from lorapipe.models.lora.trainable import mark_trainable
 from lorapipe.models.ops import attention, fused, routing
 from lorapipe.models.ops.rope import Rope, apply_context_keys
 from lorapipe.models.quantization.quantizer import Quantizer
+from lorapipe.models.quantization.saved import quantization_for
 from lorapipe.models.skeleton import Skeleton
 
 logger = logging.getLogger(__name__)
@@ -53,22 +53,21 @@ class CausalLMPipe:
         model_config: PreTrainedConfig,
         device: torch.device,
         *,
-        quantization: Quantization | None = None,
         tokenizer_size: int = 0,
         longest_sequence: int = 0,
         special_tokens: Mapping[int, str] | None = None,
     ) -> None:
-        """`quantization` replaces the config's, for a checkpoint that was saved quantized. `longest_sequence` and
-        `special_tokens` are those of the data. On the meta device, no file of weights is needed."""
+        """`longest_sequence` and `special_tokens` are those of the data. The meta device needs no file of weights."""
         self.config, self.device = config, device
-        self.quantization = quantization or config.effective_quantization
         self.dtype = getattr(torch, config.model_weight_dtype or ("float32" if device.type == "cpu" else "bfloat16"))
         self._special_tokens = dict(special_tokens or {})
 
         model_config = copy.deepcopy(model_config)
+        saved_quantization = vars(model_config).pop("quantization_config", None)
+        self.quantization = quantization_for(config, saved_quantization)
         apply_context_keys(model_config.get_text_config(), config)
         self.skeleton = Skeleton(model_config, self.dtype)
-        self.source = self._weight_source()
+        self.source = open_weights(config, self.skeleton.model, device, saved_quantization)
         self.text_config = self.skeleton.decoder.config
         self.has_new_rows = bool(config.add_tokens) and tokenizer_size > self.text_config.vocab_size
         if self.has_new_rows:
@@ -195,13 +194,6 @@ class CausalLMPipe:
                 "instruct model, or set modules_to_save = ['embed_tokens', 'lm_head'].",
                 ", ".join(untrained),
             )
-
-    def _weight_source(self) -> WeightSource:
-        if self.device.type == "meta":
-            return WeightSource(self.skeleton.model)
-        if self.config.from_scratch:
-            return RandomWeights(self.skeleton.model, self.config.seed)
-        return PretrainedWeights(self.skeleton.model, self.config.model, self.config.revision)
 
     def _check_fit(self) -> None:
         config, is_mixture = self.config, self.skeleton.expert_count > 0

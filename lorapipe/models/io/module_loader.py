@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lorapipe.config import Config
+from lorapipe.models.io.matrix_loader import MatrixLoader
 from lorapipe.models.io.weights import WeightSource
 from lorapipe.models.lora.experts import ExpertAdapters
 from lorapipe.models.lora.initial_weights import AdapterWeights
 from lorapipe.models.lora.linear import FrozenLinear
 from lorapipe.models.lora.trainable import Trainable
 from lorapipe.models.ops.experts import ExpertProjection, Experts
-from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
+from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight, Prefetcher
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.skeleton import PROJECTIONS, Skeleton, is_experts
@@ -39,7 +40,7 @@ class ModuleLoader:
         # float16 is too coarse to add small updates to.
         is_bfloat16 = config.lora_weight_dtype == "bfloat16"
         self._trained_dtype = dtype if config.full_fine_tune else torch.bfloat16 if is_bfloat16 else torch.float32
-        self._quantizer = quantizer
+        self._matrices = MatrixLoader(source, quantizer, device, dtype)
         self._adapter_weights = AdapterWeights(config.init_adapter, config.seed)
         self._placed: dict[tuple[nn.Parameter, torch.device], nn.Parameter] = {}
         self._host_weights: list[HostWeight] = []
@@ -50,7 +51,7 @@ class ModuleLoader:
         source.check(name for name in self._origins.values() if skeleton.is_text(name))
         for parameter, name in self._origins.items():
             if parameter.ndim > 1 and self._is_quantizable(parameter):
-                self._quantizer.check(name.removesuffix(".weight"), parameter.shape[-2:])
+                quantizer.check(name.removesuffix(".weight"), parameter.shape[-2:])
 
     def load(self, name: str, device: torch.device | None = None) -> tuple[nn.Module, list[HostWeight]]:
         """The skeleton's module of that name, ready to run, and those of its weights that stay on the host."""
@@ -90,18 +91,9 @@ class ModuleLoader:
         return in_layer and is_matrix and not (is_norm or is_router or parameter.requires_grad)
 
     def _load_matrix(self, name: str) -> FrozenWeight | None:
-        """None for a plain matrix on the device, which stays a parameter."""
-        module_name = name.removesuffix(".weight")
         is_offloaded = self._offload is True and ".mlp." in name
-        if parts := self._source.read_quantized(name):
-            stored = self._quantizer.adopt(parts)
-        elif self._quantizer.applies_to(module_name) and not self._source.is_quantized:
-            stored = self._quantizer.quantize(module_name, self._source.read(name))
-        elif is_offloaded:
-            stored = PlainWeight(self._source.read(name).to(self._device, self._dtype))
-        else:
-            return None
-        return self._keep_on_host(stored) if is_offloaded else stored
+        stored = self._matrices.matrix(name, is_transposed=False, is_offloaded=is_offloaded)
+        return self._keep_on_host(stored) if stored and is_offloaded else stored
 
     def _load_experts(self, wrapped: nn.Module, base: Any) -> Experts:
         adapters = {}
@@ -122,13 +114,10 @@ class ModuleLoader:
         return Experts(len(base.down_proj), gate_up, base._apply_gate, down)
 
     def _load_expert_matrices(self, stack: nn.Parameter, is_transposed: bool) -> list[FrozenWeight] | nn.Parameter:
-        name = self._origins[stack]
-        matrices = self._source.read(name).mT if is_transposed else self._source.read(name)
-        offloaded = len(matrices) if self._offload is True else int(self._offload)
-        if not offloaded and not self._quantizer.applies_to(name):
-            placed = matrices.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
-            return nn.Parameter(placed, requires_grad=False)
-        stored = (self._quantizer.quantize(name, matrix) for matrix in matrices)
+        offloaded = len(stack) if self._offload is True else int(self._offload)
+        stored = self._matrices.experts(self._origins[stack], is_transposed=is_transposed, is_offloaded=offloaded > 0)
+        if isinstance(stored, nn.Parameter):
+            return stored
         return [self._keep_on_host(weight) if index < offloaded else weight for index, weight in enumerate(stored)]
 
     def _keep_on_host(self, weight: FrozenWeight) -> HostWeight:

@@ -17,6 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from lorapipe.config import Config
 from lorapipe.core.pretrained import find_commit, find_model_file
 from lorapipe.core.seeds import derive_seed
 from lorapipe.errors import UserError
@@ -183,6 +184,16 @@ class PretrainedWeights(WeightSource):
 
     def _error(self, fault: str) -> UserError:
         return UserError(f"model = '{self._location}': {fault}. Download or copy the model again.")
+
+
+def open_weights(
+    config: Config, model: PreTrainedModel, device: torch.device, saved_quantization: dict[str, Any] | None
+) -> WeightSource:
+    if device.type == "meta":
+        return WeightSource(model)
+    if config.from_scratch:
+        return RandomWeights(model, config.seed)
+    return PretrainedWeights(model, config.model, config.revision)
 
 
 def _quantization_state_keys(keys: Iterable[str]) -> dict[str, dict[str, str]]:
