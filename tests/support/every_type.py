@@ -38,8 +38,15 @@ REQUIRED = [
     "seed_oss",
     "gpt2",
 ]
-MULTIMODAL = ["gemma4", "llama4", "qwen3_5_moe", "qwen4", "qwen4_moe"]
-CANNOT_BUILD = {}
+MULTIMODAL = ["gemma4", "glm4v", "glm4v_moe", "llama4", "qwen3_5_moe", "qwen4", "qwen4_moe"]
+CANNOT_BUILD = {
+    "gemma3n": "Its vision tower needs timm. gemma3n_text builds.",
+    "gemma4_assistant": "A draft model: it takes another model's hidden states, keys and values, not tokens.",
+    "gemma4_unified_assistant": "A draft model: it takes another model's hidden states, keys and values, not tokens.",
+    "musicgen": "It predicts audio codebooks, and AutoModelForCausalLM cannot build it from its own config.",
+    "musicgen_melody": "It predicts audio codebooks, and AutoModelForCausalLM cannot build it from its own config.",
+    "reformer": "Its backward pass runs only in training mode, where a row must fill its grid of positions exactly.",
+}
 
 _RANDOM_RATE = re.compile("dropout|pdrop|layerdrop|jitter")
 _SPECIAL_TOKEN = re.compile("_token_(id|index)$")
@@ -62,10 +69,14 @@ def auto_class(config):
 def save_tiny(folder, model_type):
     config = tiny_config(model_type)
     torch.manual_seed(0)
-    model = auto_class(config).from_config(config)
+    model = auto_class(config).from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             _vary(name, tensor, config.get_text_config())
+        for module in model.modules():
+            # Gemma 4 leaves the scale of its attention scores to this norm. At one, rounding moves its gradients.
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                module.q_norm.weight.mul_(0.3)
     model.save_pretrained(folder, max_shard_size="400KB")
     byte_tokenizer().save_pretrained(folder)
     return folder
