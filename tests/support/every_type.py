@@ -117,5 +117,8 @@ def _vary(name, tensor, config):
         tensor.uniform_(-1, 0.5)
     elif name.endswith("dt_bias"):
         tensor.uniform_(-3, -2)
+    elif name.endswith("igate_preact.bias"):
+        # xLSTM's input gates start all but shut, where rounding decides their gradients.
+        tensor.uniform_(-1, 1)
     elif tensor.ndim <= 1 or tensor.min() == tensor.max():
         tensor.add_(0.1 * torch.randn_like(tensor))

@@ -130,8 +130,8 @@ BY_TYPE = {
         **_LATENT,
         **_GROUPED_ROUTING,
         **_HYBRID,
-        "expert_swiglu_limit_list": [0, 0, 1, 1],
-        "share_expert_swiglu_limit_list": [0, 0, 0, 1],
+        "expert_swiglu_limit_list": [0, 0, 1.2, 1.2],
+        "share_expert_swiglu_limit_list": [0, 0, 0, 1.2],
     },
     "bamba": {"attn_layer_indices": [1, 3]},
     "beam": {**_GROUPED_ROUTING, **_SLIDING, **_DENSE_FIRST},
@@ -142,7 +142,7 @@ BY_TYPE = {
         "global_config": {"hidden_size": 128},
         "patcher_config": {"num_hidden_layers": 1},
         # About the median entropy of the random patcher, so that patches have several lengths.
-        "patching_threshold": 5.26,
+        "patching_threshold": 5.07,
     },
     "cohere2_moe": {"first_k_dense_replace": 1, "sliding_window_pattern": 2, "prefix_dense_intermediate_size": 192},
     "cohere_compass_text": {
@@ -151,7 +151,7 @@ BY_TYPE = {
         "rope_parameters": {"sliding_attention": {**_ROPE, "mrope_section": [4, 2, 2]}, "full_attention": None},
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 1.0, "rope_theta": 1e4}},
-    "deepseek_v2": {**_DEEPSEEK, "topk_method": "group_limited_greedy"},
+    "deepseek_v2": {**_DEEPSEEK, "topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1},
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v32": _DEEPSEEK,
     "deepseek_v4": {
@@ -167,6 +167,7 @@ BY_TYPE = {
     },
     "doge": {"keep_window_size": 12},
     "dory": {**_SLIDING, "n_input_layers": 1, "n_output_layers": 1, "ngpt_alpha_init": 0.3},
+    "dots1": {"max_window_layers": 2},
     "dots3_note_audio_encoder": {"downsample_hidden_size": 8},
     "dots3_note_text": {
         **_LATENT,
@@ -204,7 +205,7 @@ BY_TYPE = {
     "glm4_moe_lite": _LATENT,
     "glm4v_moe_text": _MULTIMODAL_ROPE,
     "glm4v_text": _MULTIMODAL_ROPE,
-    "glm_moe_dsa": {**_LATENT, "first_k_dense_replace": 1, "indexer_types": ["full", "shared"] * 2},
+    "glm_moe_dsa": {**_LATENT, "indexer_types": ["full", "shared"] * 2},
     "got_ocr2": {"vision_config": {"mlp_dim": 64, "output_channels": 16}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granite_swa": _GRANITE_SLIDING,
