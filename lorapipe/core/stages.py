@@ -10,7 +10,7 @@ from lorapipe.core.batch import MicroBatch
 from lorapipe.core.token_batch import TokenBatch
 
 Activations = tuple[Tensor, ...]
-"""What passes between layers: the hidden states, then any small sums that a model keeps along the way."""
+"""What passes between layers: the hidden states, any other tensors that later layers read, and the routers' sums."""
 
 
 class Predictions(NamedTuple):
@@ -47,8 +47,8 @@ class StagedModel(Protocol):
     def collate(self, micro_batch: MicroBatch) -> TokenBatch:
         """Packed or padded, as this model allows."""
 
-    def with_rotary_tables(self, batch: TokenBatch) -> TokenBatch:
-        """The tables are large, so a batch gets them only when its forward pass begins."""
+    def with_layer_arguments(self, batch: TokenBatch) -> TokenBatch:
+        """Rotary tables and masks are large, so a batch gets them only when its forward pass begins."""
 
-    def empty_activations(self, batch: TokenBatch) -> Activations:
-        """Tensors of the shapes and dtypes that pass between layers for this micro-batch."""
+    def empty_activations(self, index: int, batch: TokenBatch) -> Activations:
+        """Tensors of the shapes and dtypes that this pipeline layer is handed for this micro-batch."""

@@ -4,8 +4,8 @@ Every stage collates the micro-batch for itself. So only hidden states travel, a
 on the host, with no read from the device.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,8 +46,8 @@ class TokenBatch(NamedTuple):
     targets: Tensor
     distinct_predictors: Tensor
     """The same tokens, each once; or the first token if there are none, so that no layer runs on nothing."""
-    rotary_tables: Mapping[str | None, tuple[Tensor, Tensor]]
-    """The cosines and sines for each type of layer. The model adds them."""
+    layer_arguments: tuple[dict[int | str, Any], ...]
+    """For each decoder layer, those that depend on the batch alone, such as rotary tables. The model adds them."""
     place: tuple[int, int]
     adapter: str
     window: int | None
@@ -99,11 +99,21 @@ def collate(
         predictors=_send(np.concatenate(predictors), device),
         targets=_send(np.concatenate(targets), device),
         distinct_predictors=_send(distinct_predictors if len(distinct_predictors) else np.zeros(1, np.int64), device),
-        rotary_tables={},
+        layer_arguments=(),
         place=micro_batch.place,
         adapter=micro_batch.adapter,
         window=micro_batch.window,
         wants_statistics=micro_batch.wants_statistics,
+    )
+
+
+def as_single_tokens(batch: TokenBatch, count: int) -> TokenBatch:
+    """So many rows of one token each, for the steps of a model in which tokens do not see each other."""
+    return batch._replace(
+        input_ids=torch.zeros(count, 1, dtype=torch.int64),
+        position_ids=batch.position_ids.new_zeros(count, 1),
+        spans=batch.spans._replace(query_lengths=torch.tensor([count])),
+        span_lengths=torch.tensor([1]),
     )
 
 

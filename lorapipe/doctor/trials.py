@@ -74,7 +74,7 @@ def _train(trial: Trial, tiny_model: TinyModel, ranks: Ranks, device: torch.devi
     layout = Layout(layers, layers if trial.is_qlora else (0,) * chunks, trial.replicas, trial.schedule)
     model = open_model(config, device)
     engine = make_engine(model, layout, config, ranks, on_progress=lambda: None)
-    kernels = " or ".join(sorted(set(ranks.gather(model.attention.name))))
+    kernels = " or ".join(sorted(set(ranks.gather(model.attention_name))))
     kernels += ", Liger's SwiGLU" * any(ranks.gather(model.fused_swiglu is not None))
     kernels += ", bitsandbytes nf4" * trial.is_qlora
 

@@ -79,14 +79,14 @@ class StageModule(PipelineModule):
         self._batches, self._loss, self._loss_factor, self._done = batches, loss, loss_factor, [0, 0]
 
     def empty_inputs(self, index: int | None = None) -> Activations:
-        """For a micro-batch, by default the next."""
+        """Of the running chunk, for a micro-batch: by default the next."""
         _, batch = self._batches[self._done[self.active_phase] if index is None else index]
-        return self.model.empty_activations(batch)
+        return self.model.empty_activations(self._local_start, batch)
 
     def forward(self, inputs: Activations) -> Activations | Tensor:
         micro_batch, batch = self._batches[self._done[self.active_phase]]
         self._done[self.active_phase] += 1
-        batch = self.model.with_rotary_tables(batch)
+        batch = self.model.with_layer_arguments(batch)
         outputs: Any = inputs if self.needs_input_gradient else tuple(tensor.detach() for tensor in inputs)
         for index, layer in enumerate(self.forward_funcs, self._local_start):
             outputs = self._runner(layer, index, outputs, batch)
@@ -161,6 +161,10 @@ class StageEngine(PipelineEngine):
                 self.pipe_buffers["outputs"][buffer_id] = sum((output * gradient).sum() for output, gradient in pairs)
                 self.grad_layer = None
             super()._exec_backward_pass(buffer_id)
+        if self.module.needs_input_gradient:
+            for tensor in self.pipe_buffers["inputs"][buffer_id]:
+                if tensor.grad is None:  # As for indices. DeepSpeed sends a gradient for each input.
+                    tensor.grad = torch.zeros_like(tensor)
         # DeepSpeed would keep the loss, and through its graph the stage's input and that input's gradient.
         self.pipe_buffers["outputs"][buffer_id] = self.loss = None
 
@@ -199,6 +203,7 @@ class VEngine(DualPipeVEngine, StageEngine):
 
     def _exec_recv_activations(self, buffer_id: int, phase: int) -> None:
         """DeepSpeed keeps one shape for all micro-batches. Giving it each one's own spares any padding."""
+        self.module.activate_phase(phase)
         expected = self.module.empty_inputs(buffer_id % self.micro_batches)
         self._recv_specs[phase] = False, [(tensor.shape, tensor.dtype) for tensor in expected]
         super()._exec_recv_activations(buffer_id, phase)

@@ -1,13 +1,26 @@
-"""The model families. Windows, attention caps, sinks and embedding scales come from Transformers' own layers."""
+"""The families that have a class of their own. Every other model takes `AutoForCausalLMPipe`."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lorapipe.models.ops.experts import Experts, Llama4Moe
 from lorapipe.models.pipe import ARCHITECTURES as ARCHITECTURES
 from lorapipe.models.pipe import CausalLMPipe
 
-MULTIMODAL_TYPES = ("gemma3", "mistral3", "qwen3_5")
-"""Checkpoints whose text model can be trained by itself."""
+
+class AutoForCausalLMPipe(CausalLMPipe):
+    """A small change to a router sends tokens to other experts, and many are balanced by a bias that does not train."""
+
+    adapts_routers = False
+
+
+class Llama4ForCausalLMPipe(AutoForCausalLMPipe):
+    model_types = ("llama4_text",)
+
+    @staticmethod
+    def specialize_layer(layer: nn.Module) -> None:
+        if isinstance(getattr(layer.feed_forward, "experts", None), Experts):
+            layer.feed_forward = Llama4Moe(layer.feed_forward)
 
 
 class LlamaForCausalLMPipe(CausalLMPipe):

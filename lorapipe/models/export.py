@@ -76,16 +76,20 @@ class ModelExport:
 
     def _frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Read again from the source, with the ranks taking turns, since no stage holds a vision tower."""
-        frozen = [(name, shape) for shape, name in self._model.trainable.origins.items() if not shape.requires_grad]
-        for name, shape in frozen[self._ranks.rank :: self._ranks.world_size]:
+        frozen = [(name, blank) for blank, name in self._model.trainable.origins.items() if not blank.requires_grad]
+        for name, blank in frozen[self._ranks.rank :: self._ranks.world_size]:
             tensor = self._model.source.read(name)
-            yield name, (with_new_rows(tensor, len(shape)) if shape.ndim else tensor).to(self._model.dtype)
+            yield name, with_new_rows(tensor, blank.shape).to(blank.dtype)
 
 
 def _record_window(text_config: PreTrainedConfig, window: int) -> None:
     layer_types = getattr(text_config, "layer_types", None) or []
-    # These families tie other things to a layer's type, such as its rope, so that the types must stay as they are.
-    has_fixed_types = text_config.model_type in ("gemma3_text", "cohere2") or "linear_attention" in layer_types
+    # Where other things are tied to a layer's type, such as its rope, the types must stay as they are.
+    has_fixed_types = (
+        text_config.model_type in ("cohere2", "exaone4", "afmoe")
+        or "full_attention" in (getattr(text_config, "rope_parameters", None) or {})
+        or not set(layer_types) <= {"full_attention", "sliding_attention"}
+    )
     if not hasattr(text_config, "sliding_window") or has_fixed_types:
         logger.warning(
             "Transformers cannot give every layer of a %s model a window, so exports do not record sliding_window.",

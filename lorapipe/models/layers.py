@@ -3,7 +3,7 @@
 Each is a function of its activations and its batch. It holds only its own parts, and a call leaves nothing on it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,46 +11,78 @@ import torch
 from torch import Tensor, nn
 
 from lorapipe.core.stages import Activations, Predictions
-from lorapipe.core.token_batch import TokenBatch
+from lorapipe.core.token_batch import TokenBatch, as_single_tokens
+from lorapipe.models.circuit import Circuit
 from lorapipe.models.ops import routing
-from lorapipe.models.ops.attention import SpanAttention
 from lorapipe.models.ops.head import ChunkedHead
-from lorapipe.models.views import with_adapter, with_wrapped
+from lorapipe.models.ops.tables import HostTable
+from lorapipe.models.skeleton import Part
+from lorapipe.models.views import view, with_adapter, with_wrapped
+from lorapipe.models.wiring.calls import invoke, leaf_at, with_leaves
+
+
+class Parts(nn.Module):
+    """Modules and tensors from outside the decoder layers, with the dotted names that they have in the model."""
+
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        super().__init__()
+        self._names = tuple(parts)
+        for index, part in enumerate(parts.values()):
+            setattr(self, str(index), part)
+
+    def by_name(self, adapter: str) -> dict[str, Part]:
+        adapted = with_adapter(self, adapter)
+        return {name: getattr(adapted, str(index)) for index, name in enumerate(self._names)}
 
 
 class EmbeddingPipe(nn.Module):
-    def __init__(self, embedding: nn.Module, dtype: torch.dtype, *, expert_count: int, stays_on_host: bool) -> None:
+    """All that the model does before its first layer."""
+
+    def __init__(self, parts: Mapping[str, Part], circuit: Circuit) -> None:
         super().__init__()
-        # Only its method is kept if it must stay on the host, because DeepSpeed moves every submodule.
-        self.embed = embedding.forward if stays_on_host else embedding
-        self._dtype, self._expert_count, self._stays_on_host = dtype, expert_count, stays_on_host
+        self.parts, self._circuit = Parts(parts), circuit
+        wiring = circuit.wiring
+        self._ports = {
+            slot: (index, path)
+            for index, layer in reversed(list(enumerate(wiring.layers)))
+            for path, slot in layer.reads
+            if wiring.slots[slot].source == 0
+        }
 
     def forward(self, _: Activations, batch: TokenBatch) -> Activations:
-        input_ids = batch.input_ids if self._stays_on_host else batch.input_ids.to(batch.device, non_blocking=True)
-        hidden = with_adapter(self, batch.adapter).embed(input_ids).to(batch.device, self._dtype, non_blocking=True)
-        if self._expert_count:
-            return hidden, hidden.new_zeros(routing.ROWS, self._expert_count, dtype=torch.float32)
-        return (hidden,)
+        circuit = self._circuit
+        inputs, parts = circuit.inputs(batch), circuit.rotary(batch) | self.parts.by_name(batch.adapter)
+        for name, part in parts.items():
+            if isinstance(part, HostTable):
+                parts[name] = view(part, known_ids=(inputs["input_ids"], batch.input_ids))
+        calls = circuit.trunk.calls(circuit.wiring, inputs, parts, 1 + max(index for index, _ in self._ports.values()))
+        slots = {slot: leaf_at(calls[index], path) for slot, (index, path) in self._ports.items()}
+        sums = torch.zeros(routing.ROWS, circuit.expert_count, device=batch.device) if circuit.expert_count else None
+        return circuit.pack(1, slots, sums, batch)
 
 
 class DecoderLayerPipe(nn.Module):
     def __init__(
         self,
         layer: nn.Module,
-        attention: SpanAttention,
+        index: int,
+        circuit: Circuit,
         *,
-        layer_type: str | None,
         routers: Sequence[str],
         last_mlp: str | None,
         prefetch: Callable[[], None] | None,
     ) -> None:
         """`routers` and `last_mlp` are paths within `layer`. `prefetch` starts copying its offloaded weights in."""
         super().__init__()
-        self.layer, self._attention, self._layer_type = layer, attention, layer_type
+        self.layer, self._index, self._circuit = layer, index, circuit
         self._routers, self._last_mlp, self._prefetch = routers, last_mlp, prefetch
 
     def forward(self, activations: Activations, batch: TokenBatch) -> Activations:
-        hidden, *router_sums = activations  # [rows, tokens, width], and [3, experts] in a mixture of experts
+        circuit, ports = self._circuit, self._circuit.wiring.layers[self._index]
+        slots, sums = circuit.unpack(self._index + 1, activations)
+        inputs = {path: slots[slot].clone() if ports.overwrites_inputs else slots[slot] for path, slot in ports.reads}
+        call = with_leaves(batch.layer_arguments[self._index], inputs)
+
         layer = with_adapter(self.layer, batch.adapter)
         routed: list[tuple[Tensor, ...]] = []
         for path in self._routers:
@@ -60,47 +92,57 @@ class DecoderLayerPipe(nn.Module):
 
         if prefetch := self._prefetch:
             prefetch()
-        hidden = layer(
-            hidden,
-            position_ids=batch.position_ids,
-            position_embeddings=batch.rotary_tables[self._layer_type],
-            spans=batch.spans,
-            window=batch.window,
-            span_attention=self._attention,
-        )
-        if prefetch and hidden.requires_grad:
+        result = invoke(layer, call)
+        slots |= {slot: leaf_at(result, path) for path, slot in ports.returns}
+        slots |= {slot: leaf_at(call, path) for path, slot in ports.writes}
+        if prefetch and (hidden := slots[ports.returns[0].slot]).requires_grad:
             hidden.register_hook(lambda _: prefetch())
-        for logits, _, chosen in routed:
-            router_sums[0] = router_sums[0] + routing.router_sums(logits, chosen, batch.multiplicity)
-        return hidden, *router_sums
+        for outputs in routed:
+            sums = sums + routing.router_sums(*routing.logits_and_choices(outputs), batch.multiplicity)
+        return circuit.pack(self._index + 2, slots, sums, batch)
 
 
 class HeadPipe(nn.Module):
+    """All that the model does after its last layer, for the tokens that predict a trained one."""
+
     def __init__(
         self,
-        norm: nn.Module,
-        head: nn.Module,
-        transform_logits: Callable[[Tensor], Tensor],
+        parts: Mapping[str, Part],
+        circuit: Circuit,
         *,
+        direct_head: tuple[str, Callable[[Tensor], Tensor]] | None,
         vocab_size: int,
         logit_scale: float,
         router_count: int,
     ) -> None:
+        """`direct_head` is the head's name, and what makes logits of its output. Without it the model does both."""
         super().__init__()
-        self.norm, self.head, self._transform_logits = norm, head, transform_logits
+        self.parts, self._circuit, self._direct_head = Parts(parts), circuit, direct_head
         self._vocab_size, self._logit_scale, self._router_count = vocab_size, logit_scale, router_count
+        head = Parts({name: parts[name] for name in circuit.wiring.head_parts})
         self._trains = any(parameter.requires_grad for parameter in head.parameters())
 
     def forward(self, activations: Activations, batch: TokenBatch) -> Predictions:
-        hidden, *router_sums = activations
-        predictors = self.norm(hidden.flatten(0, 1).index_select(0, batch.predictors))  # [trained tokens, width]
-        head = with_adapter(self.head, batch.adapter)
-        log_probs_of = ChunkedHead(
-            lambda chunk: self._transform_logits(head(chunk)), self._vocab_size, self._trains, self._logit_scale
-        )
-        log_probs, statistics = log_probs_of(predictors, batch.targets, batch.wants_statistics)
-        balancing_losses = routing.balancing_losses(router_sums[0], self._router_count) if router_sums else None
+        circuit, wiring, count = self._circuit, self._circuit.wiring, len(batch.predictors)
+        slots, sums = circuit.unpack(len(wiring.layers) + 1, activations)
+        tokens = batch.predictors if count else batch.distinct_predictors  # Models refuse an empty batch.
+        slots = {number: wiring.slots[number].at_tokens(tensor, tokens) for number, tensor in slots.items()}
+        singles, parts = as_single_tokens(batch, len(tokens)), self.parts.by_name(batch.adapter)
+        output = circuit.trunk.finish(wiring, circuit.inputs(singles), circuit.rotary(singles) | parts, slots)
+
+        logits_of = partial(self._logits, parts, type(output))
+        head = ChunkedHead(logits_of, self._vocab_size, self._trains, self._logit_scale)
+        log_probs, statistics = head(output.last_hidden_state[:count, 0], batch.targets, batch.wants_statistics)
+        balancing_losses = None if sums is None else routing.balancing_losses(sums, self._router_count)
         return Predictions(log_probs, statistics, balancing_losses)
+
+    def _logits(self, parts: Mapping[str, Any], output_class: type, hidden: Tensor) -> Tensor:
+        if self._direct_head:
+            name, transform = self._direct_head
+            return transform(parts[name](hidden))
+        rows = hidden[:, None] if len(hidden) else hidden.sum(dim=0)[None, None]
+        logits = self._circuit.trunk.logits(parts, lambda: output_class(last_hidden_state=rows), len(rows), 1)
+        return logits[:, 0] if len(hidden) else logits[:0, 0]
 
 
 class _Recorded(nn.Module):
@@ -110,8 +152,8 @@ class _Recorded(nn.Module):
         super().__init__()
         self.module, self.outputs = module, outputs
 
-    def forward(self, *inputs: Tensor) -> Any:
-        self.outputs.append(self.module(*inputs))
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.outputs.append(self.module(*args, **kwargs))
         return self.outputs[-1]
 
 

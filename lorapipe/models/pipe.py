@@ -2,7 +2,9 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,20 +14,33 @@ from transformers import PreTrainedConfig
 
 from lorapipe.config import Config
 from lorapipe.core.batch import DEFAULT_ADAPTER, MicroBatch
+from lorapipe.core.cache_folder import cache_folder
 from lorapipe.core.stages import Activations
 from lorapipe.core.token_batch import TokenBatch, collate
 from lorapipe.errors import UserError
+from lorapipe.models import notices
+from lorapipe.models.assembly import Assembly
+from lorapipe.models.circuit import Circuit
+from lorapipe.models.features import Features, Proof
 from lorapipe.models.io.module_loader import ModuleLoader
 from lorapipe.models.io.weights import open_weights
-from lorapipe.models.layers import DecoderLayerPipe, EmbeddingPipe, HeadPipe
+from lorapipe.models.layers import EmbeddingPipe
+from lorapipe.models.lora.targets import Targets
 from lorapipe.models.lora.trainable import mark_trainable
-from lorapipe.models.ops import attention, fused, routing
+from lorapipe.models.ops import attention, fused
 from lorapipe.models.ops.rope import Rope, apply_context_keys
+from lorapipe.models.ops.tables import HostTable
+from lorapipe.models.proof.cache import cached_proof
+from lorapipe.models.proof.search import prove
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.quantization.saved import quantization_for
-from lorapipe.models.skeleton import Skeleton
+from lorapipe.models.skeleton import Part, Skeleton, UnsupportedModelError
+from lorapipe.models.views import deep_view
+from lorapipe.models.wiring.trunk import is_logit_transform
 
 logger = logging.getLogger(__name__)
+
+_RANDOM_RATE = re.compile("dropout|pdrop|jitter_noise")
 
 ARCHITECTURES: dict[str, type["CausalLMPipe"]] = {}
 """By `model_type`. A later class replaces an earlier one, so a plugin wins over a built-in architecture."""
@@ -34,13 +49,16 @@ ARCHITECTURES: dict[str, type["CausalLMPipe"]] = {}
 class CausalLMPipe:
     """Making one reads no weight, and refuses what cannot work.
 
-    A subclass states only what differs from Llama, and registers itself for its `model_types`.
+    It serves any decoder, through the model's own `forward`. A subclass states what a family needs beyond that, and
+    registers itself for its `model_types`.
     """
 
     model_types: ClassVar[tuple[str, ...]] = ()
     """The `model_type`s of the text models that it serves."""
     can_pack: ClassVar[bool] = True
-    """False where a layer carries state from token to token, which would leak from one packed row to the next."""
+    """False keeps rows padded, even where the proof finds that nothing leaks from one packed row to the next."""
+    adapts_routers: ClassVar[bool] = True
+    """Whether `'all-linear'` includes the routers of a mixture of experts."""
 
     def __init_subclass__(cls) -> None:
         if isinstance(cls.model_types, str):
@@ -56,47 +74,84 @@ class CausalLMPipe:
         tokenizer_size: int = 0,
         longest_sequence: int = 0,
         special_tokens: Mapping[int, str] | None = None,
+        proof: Proof | None = None,
     ) -> None:
         """`longest_sequence` and `special_tokens` are those of the data. The meta device needs no file of weights."""
         self.config, self.device = config, device
         self.dtype = getattr(torch, config.model_weight_dtype or ("float32" if device.type == "cpu" else "bfloat16"))
         self._special_tokens = dict(special_tokens or {})
 
+        self.proof = proof = proof or self.prove(config, model_config)
         model_config = copy.deepcopy(model_config)
         saved_quantization = vars(model_config).pop("quantization_config", None)
         self.quantization = quantization_for(config, saved_quantization)
         apply_context_keys(model_config.get_text_config(), config)
-        self.skeleton = Skeleton(model_config, self.dtype)
-        self.source = open_weights(config, self.skeleton.model, device, saved_quantization)
-        self.text_config = self.skeleton.decoder.config
+        self.skeleton = skeleton = Skeleton(model_config, self.dtype)
+        skeleton.restrict_text(proof.wiring.parts)
+        self.source = open_weights(config, skeleton.model, device, saved_quantization)
+        self.text_config = skeleton.decoder.config
         self.has_new_rows = bool(config.add_tokens) and tokenizer_size > self.text_config.vocab_size
         if self.has_new_rows:
-            self.skeleton.model.resize_token_embeddings(tokenizer_size, mean_resizing=False)
-        self.exported_config = copy.deepcopy(self.skeleton.model.config)
-        self._check_fit()
-
-        self.trainable = mark_trainable(config, self.skeleton, DEFAULT_ADAPTER)
-        self.quantizer = Quantizer(self.quantization, device, self.dtype)
-        self.loader = ModuleLoader(
-            config, self.skeleton, self.trainable, self.source, self.quantizer, device, self.dtype
-        )
-        self.rope = Rope(type(self.skeleton.decoder.rotary_emb), self.text_config, config, self.dtype)
-        # A prefix has one set of hidden states only if its positions do not depend on the length of its row.
-        self.shares_prefixes = config.share_prefixes and self.packs_rows and self.rope.is_fixed_up_to(longest_sequence)
-        self.attention = attention.choose_attention(config.attn_implementation, device, self.dtype, self.head_size)
-        self.fused_swiglu = fused.choose_swiglu(device, self.dtype)
-        self.text_config._attn_implementation = attention.IMPLEMENTATION
+            skeleton.model.resize_token_embeddings(tokenizer_size, mean_resizing=False)
+        self.exported_config = copy.deepcopy(skeleton.model.config)
+        skeleton.switch_outputs_off()
         if not config.objective.allows_dropout:
             self._switch_dropout_off()
 
+        self.rope = Rope(skeleton, is_dynamic_yarn=getattr(config.rope_scaling, "type", None) == "dynamic-yarn")
+        self.features = self._choose_features(longest_sequence)
+        notices.check_fit(config, skeleton, self.features, longest_sequence)
+        self.circuit = Circuit(skeleton, replace(proof, features=self.features), self.rope, device)
+        self.attention = attention.SpanAttention()
+        if self.features.attention == "spans":
+            self.attention = attention.choose_attention(config.attn_implementation, device, self.dtype, self.head_size)
+
+        quantizable = self._quantizable()
+        targets = Targets.of(skeleton, proof, adapts_routers=self.adapts_routers)
+        self.trainable = mark_trainable(config, skeleton, targets, DEFAULT_ADAPTER)
+        self.quantizer = Quantizer(self.quantization, device, self.dtype)
+        self.loader = ModuleLoader(
+            config, skeleton, self.trainable, quantizable, self.source, self.quantizer, device, self.dtype
+        )
+        self._assembly = self._make_assembly()
+
+    @classmethod
+    def prove(cls, config: Config, model_config: PreTrainedConfig) -> Proof:
+        """Check the pipeline against the stock model, or recall that it was checked. The weights play no part."""
+        can_pack = cls.can_pack and config.sample_packing
+        is_cacheable = cls.__module__.startswith("lorapipe.") and not config.plugins
+        try:
+            return cached_proof(
+                model_config,
+                (cls, can_pack),
+                cache_folder(config.cache_dir) / "proofs" if is_cacheable else None,
+                partial(prove, model_config, cls.specialize_layer, can_pack=can_pack),
+            )
+        except UnsupportedModelError as reason:
+            raise UserError(
+                f"model = '{config.model}', of the type '{model_config.model_type}', cannot be trained exactly: "
+                f"{reason}."
+            ) from reason
+
     def transform_logits(self, logits: Tensor) -> Tensor:
+        """What to make of the head's output. Unless a subclass says, the model's own `forward` does that."""
         return logits
+
+    @staticmethod
+    def specialize_layer(layer: nn.Module) -> None:
+        """Put faster modules into a decoder layer that has its weights. The proof checks the result."""
 
     def build_layer(self, index: int) -> nn.Module:
         """Load a pipeline layer: the embedding is the first, and the head follows the last decoder layer."""
+        wiring = self.proof.wiring
         if index == 0:
             return self._build_embedding()
-        return self._build_decoder_layer(index - 1) if index <= self.skeleton.layer_count else self._build_head()
+        if index > self.skeleton.layer_count:
+            parts = self._load_parts((*wiring.final_parts, *wiring.head_parts))
+            return self._assembly.head(parts, self.config.objective.logit_scale)
+        layer, offloaded = self.loader.load(self.skeleton.layers[index - 1], tables_on_host=self._tables_on_host)
+        prefetch = partial(self.loader.prefetcher.prefetch, offloaded) if offloaded else None
+        return self._assembly.decoder_layer(index - 1, layer, prefetch)
 
     @property
     def first_trainable_layer(self) -> int:
@@ -106,7 +161,8 @@ class CausalLMPipe:
         layer = self.skeleton.layer_of(parameter_name)
         if layer is not None:
             return layer + 1
-        return 0 if parameter_name.startswith(self.skeleton.embedding_name) else self.skeleton.layer_count + 1
+        is_early = f"{parameter_name}.".startswith(tuple(f"{part}." for part in self.proof.wiring.embedding_parts))
+        return 0 if is_early else self.skeleton.layer_count + 1
 
     def trainable_parameters(self) -> dict[str, nn.Parameter]:
         return self.loader.trained
@@ -114,14 +170,11 @@ class CausalLMPipe:
     def collate(self, micro_batch: MicroBatch) -> TokenBatch:
         return collate(micro_batch, self.device, packed=self.packs_rows, share_prefixes=self.shares_prefixes)
 
-    def with_rotary_tables(self, batch: TokenBatch) -> TokenBatch:
-        return batch._replace(rotary_tables=self.rope.tables(batch))
+    def with_layer_arguments(self, batch: TokenBatch) -> TokenBatch:
+        return self.circuit.with_layer_arguments(batch, self.attention)
 
-    def empty_activations(self, batch: TokenBatch) -> Activations:
-        hidden = torch.empty(*batch.input_ids.shape, self.text_config.hidden_size, dtype=self.dtype, device=self.device)
-        if self.skeleton.expert_count:
-            return hidden, hidden.new_empty(routing.ROWS, self.skeleton.expert_count, dtype=torch.float32)
-        return (hidden,)
+    def empty_activations(self, index: int, batch: TokenBatch) -> Activations:
+        return self.circuit.empty_activations(index, batch)
 
     @property
     def is_built_in(self) -> bool:
@@ -130,87 +183,90 @@ class CausalLMPipe:
 
     @property
     def head_size(self) -> int:
-        text = self.text_config
-        return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        """Of the first layer that attends."""
+        sizes = (
+            getattr(each, "qk_head_dim", getattr(each, "head_dim", None)) for each in self.skeleton.layers.modules()
+        )
+        return next((size for size in sizes if isinstance(size, int)), 0) or 64
 
     @property
     def packs_rows(self) -> bool:
-        return self.config.sample_packing and self.can_pack
+        return self.features.packing
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.features.shared_prefixes
+
+    @property
+    def attention_name(self) -> str:
+        names = {"spans": self.attention.name, "sdpa": "Transformers' SDPA", "eager": "Transformers' eager attention"}
+        return names[self.features.attention]
+
+    @property
+    def _tables_on_host(self) -> bool:
+        return self.features.host_tables and self.config.zero_stage < 3
+
+    def _choose_features(self, longest_sequence: int) -> Features:
+        """Those that passed the proof, less those that this run has no use for."""
+        config, proven = self.config, self.proof.features
+        # A prefix has one set of hidden states only if its positions do not depend on the length of its row.
+        shares = proven.shared_prefixes and config.share_prefixes and self.rope.is_fixed_up_to(longest_sequence)
+        features = replace(proven, shared_prefixes=shares)
+        if features.attention == "sdpa" and config.attn_implementation == "eager":
+            features = replace(features, attention="eager")
+        if type(self).transform_logits is CausalLMPipe.transform_logits:
+            return features
+        name, wiring = type(self).__name__, self.proof.wiring
+        if wiring.head_parts != (self.skeleton.head_name,):
+            raise UserError(f"{name}.transform_logits cannot be used: this model's head is more than one module.")
+        if not is_logit_transform(self.skeleton, wiring, self.transform_logits):
+            logger.warning("%s.transform_logits differs from what the model does to its logits, and is used.", name)
+        return replace(features, direct_head=True)
+
+    def _quantizable(self) -> dict[str, bool]:
+        skeleton = self.skeleton
+        stock_experts = () if self.features.experts else skeleton.experts
+        found = {
+            name: flag for name, flag in skeleton.quantizable().items() if name.rpartition(".")[0] not in stock_experts
+        }
+        if self.quantization.is_on:
+            notices.warn_of_plain_stacks(skeleton, found)
+        return found
+
+    def _make_assembly(self) -> Assembly:
+        config, swiglu = self.config, fused.choose_swiglu(self.device, self.dtype)
+        # DoRA would have to repeat the MLP's last matmul to recompute the gate, and ZeRO-3 to gather its weight again.
+        recomputes_gate = not getattr(self.trainable.lora_config, "use_dora", False) and config.zero_stage < 3
+        gated_mlp = partial(fused.GatedMlp, fused_swiglu=swiglu, has_dropout=bool(config.lora_dropout))
+        return Assembly(
+            self.skeleton,
+            self.circuit,
+            self.features,
+            self.specialize_layer,
+            self.transform_logits,
+            gated_mlp if recomputes_gate else None,
+        )
 
     def _build_embedding(self) -> EmbeddingPipe:
-        # A look-up is all that a frozen embedding does, so it needs no room on the GPU.
-        on_host = self.first_trainable_layer > 0 and self.config.zero_stage < 3 and self.device.type != "meta"
-        embedding, _ = self.loader.load(self.skeleton.embedding_name, torch.device("cpu") if on_host else self.device)
-        self._warn_of_untrained_tokens(embedding)
-        return EmbeddingPipe(embedding, self.dtype, expert_count=self.skeleton.expert_count, stays_on_host=on_host)
+        parts = self._load_parts(self.proof.wiring.embedding_parts)
+        embedding: Any = parts.get(self.skeleton.embedding_name)
+        if embedding and self.first_trainable_layer > 0 and self.device.type != "meta" and self._special_tokens:
+            table = embedding.table if isinstance(embedding, HostTable) else embedding.weight
+            notices.warn_of_untrained_tokens(self.skeleton, table, self._special_tokens)
+        return EmbeddingPipe(parts, self.circuit)
 
-    def _build_decoder_layer(self, index: int) -> DecoderLayerPipe:
-        name = self.skeleton.layer_name(index)
-        layer: Any
-        layer, host_weights = self.loader.load(name)
-        fused.fuse_norms(layer)
-        # DoRA would have to repeat the MLP's last matmul to recompute the gate, and ZeRO-3 to gather its weight again.
-        recomputes_gate = not getattr(self.trainable.lora_config, "use_dora", False) and self.config.zero_stage < 3
-        if recomputes_gate and fused.is_gated_mlp(layer.mlp):
-            layer.mlp = fused.GatedMlp(layer.mlp, self.fused_swiglu, bool(self.config.lora_dropout))
-        # Only the head reads the last layer's output, so its MLP skips the tokens that predict no trained one. A router
-        # still sees every token, for its balance.
-        mlp = "mlp.experts" if hasattr(layer.mlp, "experts") else "mlp"
-        layer_types = getattr(self.text_config, "layer_types", None)
-        return DecoderLayerPipe(
-            layer,
-            self.attention,
-            layer_type=layer_types[index] if layer_types else None,
-            routers=self.skeleton.routers_in(index),
-            last_mlp=mlp if index == self.skeleton.layer_count - 1 else None,
-            prefetch=partial(self.loader.prefetcher.prefetch, host_weights) if host_weights else None,
-        )
-
-    def _build_head(self) -> HeadPipe:
-        (norm, _), (head, _) = map(self.loader.load, (self.skeleton.norm_name, self.skeleton.head_name))
-        return HeadPipe(
-            norm,
-            head,
-            self.transform_logits,
-            vocab_size=self.text_config.vocab_size,
-            logit_scale=self.config.objective.logit_scale,
-            router_count=len(self.skeleton.router_names),
-        )
-
-    @torch.no_grad()
-    def _warn_of_untrained_tokens(self, embedding: Any) -> None:
-        """Base models often reserve their chat tokens and leave the rows at zero, where no adapter can use them."""
-        if self.first_trainable_layer == 0 or self.device.type == "meta" or not self._special_tokens:
-            return
-        table = embedding.weight
-        typical_norm = table[:: max(1, len(table) // 4096)].float().norm(dim=1).median()
-        rows = table[list(self._special_tokens)].float()
-        has_twin = (rows[:, None] == rows[None]).all(dim=2).sum(dim=1) > 1 if len(rows) < 256 else False
-        is_untrained = (rows.norm(dim=1) < 0.05 * typical_norm) | has_twin
-        untrained = [token for token, flag in zip(self._special_tokens.values(), is_untrained, strict=True) if flag]
-        if untrained:
-            logger.warning(
-                "The data holds tokens whose embeddings were never trained, and are frozen: %s. Start from the "
-                "instruct model, or set modules_to_save = ['embed_tokens', 'lm_head'].",
-                ", ".join(untrained),
-            )
-
-    def _check_fit(self) -> None:
-        config, is_mixture = self.config, self.skeleton.expert_count > 0
-        if getattr(self.text_config, "use_bidirectional_attention", False):
-            raise UserError(f"model = '{config.model}' attends in both directions, and only causal models are trained.")
-        if not is_mixture and not isinstance(config.offload_mlp_to_cpu, bool) and config.offload_mlp_to_cpu:
-            raise UserError("offload_mlp_to_cpu is a number of experts, but the model has none. Set it to true.")
-        if not is_mixture and config.load_balancing_loss_coef:
-            logger.warning("load_balancing_loss_coef has no effect: the model has no experts.")
-        if config.sample_packing and not self.can_pack:
-            logger.info("Rows are padded, not packed: this model's recurrent layers would carry one into the next.")
+    def _load_parts(self, names: Iterable[str]) -> dict[str, Part]:
+        """From views, since the embedding and the head may both use a part."""
+        parts = self.skeleton.parts()
+        blanks = {name: part if isinstance(part := parts[name], Tensor) else deep_view(part) for name in names}
+        return {name: self.loader.load(part, tables_on_host=self._tables_on_host)[0] for name, part in blanks.items()}
 
     def _switch_dropout_off(self) -> None:
         """The adapters' is off already; this is the model's own."""
         for module in self.skeleton.text_modules().values():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
-            for rate in ("attention_dropout", "jitter_noise"):
-                if rate in vars(module):
-                    setattr(module, rate, 0.0)
+            for holder in (module, getattr(module, "config", module)):
+                for name, rate in list(vars(holder).items()):
+                    if isinstance(rate, float) and _RANDOM_RATE.search(name):
+                        setattr(holder, name, 0.0)

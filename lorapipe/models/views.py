@@ -4,38 +4,50 @@ Transformers' layers call their projections with the hidden states alone. A view
 reaches them without being stored on a module, where another micro-batch or a recomputation would find it changed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 
 from lorapipe.models.lora.experts import ExpertAdapters
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
+def view(module: ModuleT, **attributes: Any) -> ModuleT:
+    # torch refuses `copy.copy` of a module with a parametrization.
+    copied = object.__new__(type(module))
+    vars(copied).update(vars(module), **attributes)
+    return copied
+
+
+def deep_view(module: ModuleT) -> ModuleT:
+    """A view whose submodules, tensors and hooks can be replaced in place, at any depth."""
+    own = {name: value.copy() for name, value in vars(module).items() if isinstance(value, dict | set)}
+    own["_modules"] = {name: None if child is None else deep_view(child) for name, child in module._modules.items()}
+    return view(module, **own)
+
+
 def with_adapter(module: ModuleT, adapter: str) -> ModuleT:
     """A view that applies this adapter wherever the module has one of that name."""
     if isinstance(module, LoraLayer | ExpertAdapters):
         # PEFT's own `set_adapter` would change which parameters train.
-        return _view(module, _active_adapter=adapter)
-    views = {
-        name: view for name, child in module.named_children() if (view := with_adapter(child, adapter)) is not child
-    }
-    return _view(module, _modules=module._modules | views) if views else module
+        return view(module, _active_adapter=adapter)
+    views = {name: new for name, child in module.named_children() if (new := with_adapter(child, adapter)) is not child}
+    return view(module, _modules=module._modules | views) if views else module
 
 
 def with_wrapped(module: ModuleT, path: str, wrap: Callable[[nn.Module], nn.Module]) -> ModuleT:
     """A view that has `wrap(submodule)` in place of the submodule at this dotted path."""
-    name, _, rest = path.partition(".")
-    child = module.get_submodule(name)
-    replacement = with_wrapped(child, rest, wrap) if rest else wrap(child)
-    return _view(module, _modules=module._modules | {name: replacement})
+    return with_replaced(module, {path: wrap(module.get_submodule(path))})
 
 
-def _view(module: ModuleT, **attributes: Any) -> ModuleT:
-    # torch refuses `copy.copy` of a module with a parametrization.
-    view = object.__new__(type(module))
-    vars(view).update(vars(module), **attributes)
-    return view
+def with_replaced(module: ModuleT, replacements: Mapping[str, nn.Module | Tensor]) -> ModuleT:
+    """A view that has these submodules, parameters and buffers, by dotted path."""
+    for path, replacement in replacements.items():
+        name, _, rest = path.partition(".")
+        new = with_replaced(module.get_submodule(name), {rest: replacement}) if rest else replacement
+        registry = next(each for each in ("_modules", "_parameters", "_buffers") if name in vars(module)[each])
+        module = view(module, **{registry: vars(module)[registry] | {name: new}})
+    return module

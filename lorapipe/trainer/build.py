@@ -22,6 +22,7 @@ from lorapipe.distributed.context import RankContext
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import LrSchedule, make_engine, start_device
 from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
+from lorapipe.models.notices import describe_paths
 from lorapipe.planner import Device, Hardware, advise, make_loader
 from lorapipe.reporting import Reporter
 from lorapipe.saver import Saver, find_resume, saved_commit
@@ -40,8 +41,8 @@ def load_data(config: Config, ranks: Ranks) -> tuple[Config, Any, PreparedData]:
     # A Hub branch may move at any time, and every file on every rank must come from one commit.
     commit = ranks.run_on_rank0(lambda: saved_commit(config) or find_commit(config.model, config.model_revision))
     config = config.pinned_to(commit)
+    ranks.run_on_rank0(lambda: check_model(config))
     with ranks.sync_errors():
-        check_model(config)
         tokenizer = load_tokenizer(config)
     return config, tokenizer, prepare_data(config, tokenizer, ranks)
 
@@ -54,8 +55,7 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
     resume = find_resume(config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
     start = resume.position if resume else Position()
 
-    with ranks.sync_errors():
-        model = _open_model(config, tokenizer, data)
+    model = _open_model(config, tokenizer, data, ranks)
     hardware = _find_hardware(config, model, ranks)
     advice = ranks.run_on_rank0(lambda: advise(config, model, data, hardware, len(tokenizer)))
     loader, eval_loaders = make_loaders(config, model, data, advice.layout)
@@ -107,14 +107,17 @@ def make_loaders(
     )
 
 
-def _open_model(config: Config, tokenizer: Any, data: PreparedData) -> CausalLMPipe:
-    return open_model(
-        config,
-        start_device(),
-        tokenizer_size=len(tokenizer),
-        longest_sequence=data.longest_sequence,
-        special_tokens={token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids},
-    )
+def _open_model(config: Config, tokenizer: Any, data: PreparedData, ranks: Ranks) -> CausalLMPipe:
+    proof = ranks.run_on_rank0(lambda: check_model(config))  # All ranks must agree on what passes between them.
+    with ranks.sync_errors():
+        return open_model(
+            config,
+            start_device(),
+            tokenizer_size=len(tokenizer),
+            longest_sequence=data.longest_sequence,
+            special_tokens={token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids},
+            proof=proof,
+        )
 
 
 def _find_hardware(config: Config, model: CausalLMPipe, ranks: Ranks) -> Hardware:
@@ -127,7 +130,7 @@ def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, 
     trainable = sum(parameter.numel() for parameter in set(model.trainable.parameters.values()))
     dtype = str(model.dtype).removeprefix("torch.")
     logger.info(
-        "Loading %s in %s on %s: layers %s by %s, %d replica%s, %s; %s parameters train.",
+        "Loading %s in %s on %s: layers %s by %s, %d replica%s; %s parameters train.",
         config.model,
         dtype + (", quantized," if model.quantization.is_on else ""),
         model.device.type.upper(),
@@ -135,8 +138,10 @@ def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, 
         "chunk (DualPipeV)" if layout.schedule == "dualpipev" else "stage",
         layout.replicas,
         "s" * (layout.replicas > 1),
-        model.attention.name,
         f"{trainable:,}",
+    )
+    logger.info(
+        "Checked against the stock model, and in use: %s.", describe_paths(model.features, model.attention_name)
     )
     if config.activation_checkpointing == "auto":
         logger.info("Recomputing %s of those layers.", " + ".join(map(str, layout.recomputed_layers)))
@@ -145,6 +150,6 @@ def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, 
         "pipeline_stages": layout.stages,
         "model_revision": config.revision,
         "model_weight_dtype": dtype,
-        "attention": model.attention.name,
+        "attention": model.attention_name,
         "trainable_parameters": trainable,
     }

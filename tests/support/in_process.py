@@ -43,7 +43,7 @@ class WholeModel:
     def batch(self, micro_batch):
         model = self.model
         shares = model.shares_prefixes and model.rope.is_fixed_up_to(max(map(len, micro_batch.sequences)))
-        return model.with_rotary_tables(
+        return model.with_layer_arguments(
             collate(micro_batch, model.device, packed=model.packs_rows, share_prefixes=shares)
         )
 

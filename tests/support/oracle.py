@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig
 
+from tests.support.every_type import auto_class
 from tests.support.runs import train, write_rows
 
 TOLERANCE = 1e-5
@@ -28,9 +29,8 @@ def make_rows(lengths=(3, 61, 24, 9, 40, 33, 5, 47), seed=0):
 
 
 def load_model(folder, adapter=None, **options):
-    is_multimodal = hasattr(AutoConfig.from_pretrained(folder), "text_config")
-    auto_class = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-    model = auto_class.from_pretrained(folder, **{"dtype": torch.float32, "attn_implementation": "eager", **options})
+    options = {"dtype": torch.float32, "attn_implementation": "eager", **options}
+    model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
     return (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).eval()
 
 

@@ -137,6 +137,8 @@ class TrainableKeys(Table):
 
     lora_rank: Annotated[PositiveInt, OnResume.FIXED] = 16
     """The rank of each adapter."""
+    expert_lora_rank: Annotated[NonNegativeInt | None, OnResume.FIXED] = None
+    """The rank of the experts' adapters, at the same scale. 0 leaves the experts without. Default: `lora_rank`."""
     lora_alpha: Annotated[PositiveFloat | None, OnResume.FIXED] = None
     """Adapters are scaled by this over the rank. Default: the rank."""
     lora_dropout: Annotated[float, OnResume.RECIPE] = Field(default=0.0, ge=0, lt=1)

@@ -45,7 +45,7 @@ class ZeroModule(nn.Module):
         )
 
     def forward(self, micro_batch: MicroBatch, batch: TokenBatch, loss: LossFunction) -> Tensor:
-        batch = self._model.with_rotary_tables(batch)
+        batch = self._model.with_layer_arguments(batch)
         activations: Activations = ()
         for index, gathered in enumerate(reversed(self.last_to_first)):
 

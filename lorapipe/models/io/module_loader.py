@@ -1,5 +1,7 @@
 """Giving one part of the skeleton its weights: read, quantized and placed one matrix at a time."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers.pytorch_utils import Conv1D
 
 from lorapipe.config import Config
 from lorapipe.models.io.matrix_loader import MatrixLoader
@@ -16,10 +19,13 @@ from lorapipe.models.lora.initial_weights import AdapterWeights
 from lorapipe.models.lora.linear import FrozenLinear
 from lorapipe.models.lora.trainable import Trainable
 from lorapipe.models.ops.experts import ExpertProjection, Experts
+from lorapipe.models.ops.tables import HostTable, is_large_table
 from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight, Prefetcher
 from lorapipe.models.quantization.quantizer import Quantizer
-from lorapipe.models.skeleton import PROJECTIONS, Skeleton, is_experts
+from lorapipe.models.skeleton import Part, Skeleton, is_experts, is_transposed, projections_of
+
+_IN_MLP = re.compile(r"\.(\w*mlps?|feed_forward|ffn|block_sparse_moe|shared_experts?|fc[12]|mixer\.(up|down)_proj)\.")
 
 
 class ModuleLoader:
@@ -28,71 +34,77 @@ class ModuleLoader:
         config: Config,
         skeleton: Skeleton,
         trainable: Trainable,
+        quantizable: Mapping[str, bool],
         source: WeightSource,
         quantizer: Quantizer,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self._skeleton, self._source, self._device, self._dtype = skeleton, source, device, dtype
-        self._origins = trainable.origins
-        self._names = {parameter: name for name, parameter in reversed(trainable.parameters.items())}
+        """`quantizable` names the matrices that may be held in another form, and says which are transposed."""
+        self._source, self._device, self._vocab_size = source, device, skeleton.decoder.config.vocab_size
+        self._origins, self._quantizable = trainable.origins, quantizable
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in reversed(trainable.parameters.items())}
         self._offload = config.offload_mlp_to_cpu
         # float16 is too coarse to add small updates to.
         is_bfloat16 = config.lora_weight_dtype == "bfloat16"
         self._trained_dtype = dtype if config.full_fine_tune else torch.bfloat16 if is_bfloat16 else torch.float32
         self._matrices = MatrixLoader(source, quantizer, device, dtype)
         self._adapter_weights = AdapterWeights(config.init_adapter, config.seed)
-        self._placed: dict[tuple[nn.Parameter, torch.device], nn.Parameter] = {}
+        self._placed: dict[tuple[Tensor, torch.device], nn.Parameter] = {}
         self._host_weights: list[HostWeight] = []
+        self._tables_on_host = False
         self.prefetcher = Prefetcher(device)
         self.trained: dict[str, nn.Parameter] = {}
 
         self._adapter_weights.check(dict(trainable.parameters))
         source.check(name for name in self._origins.values() if skeleton.is_text(name))
-        for parameter, name in self._origins.items():
-            if parameter.ndim > 1 and self._is_quantizable(parameter):
-                quantizer.check(name.removesuffix(".weight"), parameter.shape[-2:])
+        for tensor, name in self._origins.items():
+            if self._is_quantizable(tensor):
+                quantizer.check(name.removesuffix(".weight"), tensor.shape[-2:])
 
-    def load(self, name: str, device: torch.device | None = None) -> tuple[nn.Module, list[HostWeight]]:
-        """The skeleton's module of that name, ready to run, and those of its weights that stay on the host."""
-        self._host_weights = []
-        module = self._load(self._skeleton.model.get_submodule(name), device or self._device)
-        return module, self._host_weights
+    def load(self, part: Part, *, tables_on_host: bool) -> tuple[Any, list[HostWeight]]:
+        """A layer or part of the skeleton, ready to run, and those of its matrices that are offloaded."""
+        self._host_weights, self._tables_on_host = [], tables_on_host
+        loaded = self._place(part, self._device) if isinstance(part, Tensor) else self._load(part, self._device)
+        return loaded, self._host_weights
 
-    def _load(self, module: nn.Module, device: torch.device) -> nn.Module:
+    def _load(self, module: Any, device: torch.device) -> nn.Module:
         base = module.get_base_layer() if isinstance(module, ParamWrapper) else module
-        if is_experts(base) and not any(parameter.requires_grad for parameter in base.parameters()):
+        if is_experts(base) and all(self._is_quantizable(getattr(base, name)) for name in projections_of(base)):
             return self._load_experts(module, base)
-        if type(module) is nn.Linear and self._is_quantizable(module.weight):
-            stored = self._load_matrix(self._origins[module.weight])
-            if stored is not None:
-                return FrozenLinear(stored, None if module.bias is None else self._place(module.bias, device))
+        if isinstance(module, nn.Linear | Conv1D) and self._is_quantizable(module.weight):
+            if stored := self._load_matrix(self._origins[module.weight]):
+                bias = None if module.bias is None else self._place(module.bias, device)
+                return FrozenLinear(stored, bias, is_transposed=is_transposed(module))
+        elif self._tables_on_host and is_large_table(module, self._vocab_size) and not module.weight.requires_grad:
+            return HostTable(self._fill(module, device if device.type == "meta" else torch.device("cpu")))
+        return self._fill(module, device)
 
-        for child_name, child in list(module.named_children()):
-            setattr(module, child_name, self._load(child, device))
+    def _fill(self, module: nn.Module, device: torch.device) -> nn.Module:
+        is_adapted = isinstance(module, LoraLayer)
+        for name, child in list(module.named_children()):
+            # PEFT's adapter on a table runs where the table is.
+            load = self._fill if is_adapted and isinstance(child, nn.Embedding) else self._load
+            setattr(module, name, load(child, device))
         for leaf, parameter in list(module.named_parameters(recurse=False)):
             placed = self._place(parameter, device)
             setattr(module, leaf, placed)
-            if parameter in self._origins and placed.dtype != self._dtype:
-                parametrize.register_parametrization(module, leaf, _Cast(self._dtype), unsafe=True)
+            if parameter in self._origins and placed.dtype != parameter.dtype:
+                parametrize.register_parametrization(module, leaf, _Cast(parameter.dtype), unsafe=True)
         for leaf, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, leaf, self._rebuilt_buffer(module, leaf, buffer).to(device))
+            is_stored = buffer in self._origins
+            setattr(module, leaf, self._place(buffer, device).detach() if is_stored else buffer.to(device))
         if isinstance(module, LoraLayer):
             for magnitude in module.lora_magnitude_vector.values():
                 self._start_magnitude(module, magnitude.weight)
         return module
 
-    def _is_quantizable(self, parameter: Tensor) -> bool:
-        name = self._origins.get(parameter, "")
-        in_layer = self._skeleton.layer_of(name) is not None
-        is_matrix = name.endswith(PROJECTIONS) or (parameter.ndim == 2 and name.endswith(".weight"))
-        is_norm = name.endswith("norm.weight")  # Cohere's has a row for each head.
-        is_router = self._skeleton.is_router(name.removesuffix(".weight"))
-        return in_layer and is_matrix and not (is_norm or is_router or parameter.requires_grad)
+    def _is_quantizable(self, tensor: Tensor) -> bool:
+        return self._origins.get(tensor) in self._quantizable and not tensor.requires_grad
 
     def _load_matrix(self, name: str) -> FrozenWeight | None:
-        is_offloaded = self._offload is True and ".mlp." in name
-        stored = self._matrices.matrix(name, is_transposed=False, is_offloaded=is_offloaded)
+        is_offloaded = self._offload is True and _IN_MLP.search(name) is not None
+        stored = self._matrices.matrix(name, is_transposed=self._quantizable[name], is_offloaded=is_offloaded)
         return self._keep_on_host(stored) if stored and is_offloaded else stored
 
     def _load_experts(self, wrapped: nn.Module, base: Any) -> Experts:
@@ -103,15 +115,15 @@ class ModuleLoader:
             )
             adapters[wrapped.parameter_name] = ExpertAdapters(wrapped)
             wrapped = wrapped.base_layer
-        gate_up, down = (
+        up, down = (
             ExpertProjection(
-                self._load_expert_matrices(getattr(base, name), base.is_transposed),
-                self._place(getattr(base, f"{name}_bias"), self._device) if base.has_bias else None,
+                self._load_expert_matrices(getattr(base, name), is_transposed(base)),
+                self._place(getattr(base, f"{name}_bias"), self._device) if getattr(base, "has_bias", False) else None,
                 adapters.get(name),
             )
-            for name in PROJECTIONS
+            for name in projections_of(base)
         )
-        return Experts(len(base.down_proj), gate_up, base._apply_gate, down)
+        return Experts(base, up, down)
 
     def _load_expert_matrices(self, stack: nn.Parameter, is_transposed: bool) -> list[FrozenWeight] | nn.Parameter:
         offloaded = len(stack) if self._offload is True else int(self._offload)
@@ -124,43 +136,39 @@ class ModuleLoader:
         self._host_weights.append(self.prefetcher.keep_on_host(weight))
         return self._host_weights[-1]
 
-    def _place(self, parameter: nn.Parameter, device: torch.device) -> nn.Parameter:
+    def _place(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
         """Tied weights that meet on one device stay one tensor."""
         if (parameter, device) not in self._placed:
-            dtype = self._trained_dtype if parameter.requires_grad else self._dtype
+            dtype = self._trained_dtype if parameter.requires_grad else parameter.dtype
             value = self._first_value(parameter).to(device, dtype, copy=True)
             placed = self._placed[parameter, device] = nn.Parameter(value, requires_grad=parameter.requires_grad)
             if parameter.requires_grad:
                 self.trained[self._names[parameter]] = placed
         return self._placed[parameter, device]
 
-    def _first_value(self, parameter: nn.Parameter) -> Tensor:
+    def _first_value(self, parameter: Tensor) -> Tensor:
         name = self._names.get(parameter, "")
         if self._device.type == "meta":
             return parameter.detach()
         if parameter in self._origins and not self._adapter_weights.has(name):
-            return with_new_rows(self._source.read(self._origins[parameter]), len(parameter))
+            return with_new_rows(self._source.read(self._origins[parameter]), parameter.shape)
         return self._adapter_weights.read(name, parameter.shape)
-
-    def _rebuilt_buffer(self, module: nn.Module, leaf: str, buffer: Tensor) -> Tensor:
-        """The one buffer in the supported layers is the constant that Gemma scales its embeddings by."""
-        return torch.tensor(getattr(module, f"scalar_{leaf}"), dtype=buffer.dtype)
 
     @torch.no_grad()
     def _start_magnitude(self, layer: LoraLayer, magnitude: Tensor) -> None:
         """DoRA's magnitudes start as the norms of the weights that training sees, so that step 0 is the base model."""
         name = next(name for name, parameter in self.trained.items() if parameter is magnitude)
         if not self._adapter_weights.has(name):
-            input_axis = 0 if isinstance(layer.base_layer, nn.Embedding) else 1
+            input_axis = 0 if isinstance(layer.base_layer, nn.Embedding) or layer.fan_in_fan_out else 1
             magnitude.copy_(dequantize_module_weight(layer.base_layer).float().norm(dim=input_axis))
 
 
-def with_new_rows(tensor: Tensor, rows: int) -> Tensor:
+def with_new_rows(tensor: Tensor, shape: torch.Size) -> Tensor:
     """Added tokens start at the mean of the others, where they disturb the model's predictions least."""
-    if len(tensor) == rows:
+    if tensor.shape == shape:
         return tensor
     mean = tensor.mean(dim=0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
-    return torch.cat([tensor, mean.expand(rows - len(tensor), *tensor.shape[1:])])
+    return torch.cat([tensor, mean.expand(shape[0] - len(tensor), *tensor.shape[1:])])
 
 
 class _Cast(nn.Module):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 
@@ -81,16 +82,16 @@ class _FrozenWithLora(torch.autograd.Function):
 
 
 class FrozenLinear(nn.Module):
-    """Stands in for an `nn.Linear` whose matrix is quantized or kept on the host."""
+    """Stands in for a linear module whose matrix is quantized or kept on the host."""
 
-    def __init__(self, stored: FrozenWeight, bias: nn.Parameter | None) -> None:
+    def __init__(self, stored: FrozenWeight, bias: nn.Parameter | None, *, is_transposed: bool = False) -> None:
         super().__init__()
-        self.stored = stored
-        self.bias = bias
+        self.stored, self.bias, self._is_transposed = stored, bias, is_transposed
+        self.out_features, self.in_features = stored.shape
 
     @property
     def weight(self) -> Tensor:
-        return self.stored.dequantize()
+        return self.stored.dequantize().mT if self._is_transposed else self.stored.dequantize()
 
     def forward(self, inputs: Tensor) -> Tensor:
         return _with_bias(project(inputs, self.stored), self.bias)
@@ -101,7 +102,7 @@ class FusedLoraLinear(lora.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         base = self.base_layer
-        weight = base.stored if isinstance(base, FrozenLinear) else PlainWeight(base.weight)
+        weight = base.stored if isinstance(base, FrozenLinear) else PlainWeight(_as_linear(base))
         (name,) = self.active_adapters
         adapter = low_rank_of(self, name) if name in self.lora_A else None
         if adapter and self.use_dora[name]:
@@ -130,6 +131,10 @@ def row_norms(weight: FrozenWeight, adapter: LowRank) -> Tensor:
     cross = (matrix @ down.mT.to(matrix.dtype)).float()
     adapted = ((2 * cross + up @ (down @ down.mT)) * up).sum(dim=1)
     return (torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square() + adapted).sqrt()
+
+
+def _as_linear(module: Any) -> Tensor:
+    return module.weight.mT if isinstance(module, Conv1D) else module.weight
 
 
 def _with_bias(outputs: Tensor, bias: Tensor | None) -> Tensor:

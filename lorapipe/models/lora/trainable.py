@@ -8,12 +8,14 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from lorapipe.config import Config
 from lorapipe.errors import UserError
 from lorapipe.models.lora.linear import FusedLoraLinear
 from lorapipe.models.lora.peft_config import PEFT_PREFIX, lora_config_for
-from lorapipe.models.skeleton import Skeleton
+from lorapipe.models.lora.targets import Targets
+from lorapipe.models.skeleton import Skeleton, stored_buffers
 
 
 @dataclass(frozen=True)
@@ -21,22 +23,25 @@ class Trainable:
     parameters: dict[str, nn.Parameter]
     """On the meta device, by the name that exports and checkpoints use. A tied weight has one name."""
     origins: dict[Tensor, str]
-    """The base model's tensor that each parameter starts from, frozen or not. Adapters have none."""
+    """The base model's tensor that each parameter or stored buffer starts from, frozen or not. Adapters have none."""
     lora_config: LoraConfig | None
 
 
-def mark_trainable(config: Config, skeleton: Skeleton, adapter: str) -> Trainable:
+def mark_trainable(config: Config, skeleton: Skeleton, targets: Targets, adapter: str) -> Trainable:
     outside = [index for index in config.layer_indices or () if index >= skeleton.layer_count]
     if outside:
         raise UserError(
             f"layers_to_transform names layer {outside[0]}, but the model's layers are 0 to {skeleton.layer_count - 1}."
         )
     origins: dict[Tensor, str] = {parameter: name for name, parameter in skeleton.model.named_parameters()}
+    for name, module in skeleton.model.named_modules():
+        origins |= {buffer: f"{name}.{leaf}".removeprefix(".") for leaf, buffer in stored_buffers(module)}
     if config.full_fine_tune:
         return Trainable(_pick_own_weights(config, skeleton), origins, None)
-    lora_config = lora_config_for(config, skeleton)
+    lora_config = lora_config_for(config, skeleton, targets)
     dropout = config.lora_dropout if config.objective.allows_dropout else 0.0
     parameters = add_adapters(skeleton, lora_config, adapter, dropout)
+    targets.check_adapted(skeleton)
     origins |= _unwrap_whole_modules(skeleton, adapter, origins)
     return Trainable(parameters, origins, lora_config)
 
@@ -60,7 +65,7 @@ def add_adapters(
 ) -> dict[str, nn.Parameter]:
     """Have PEFT adapt the skeleton in place, and return what trains under the names that PEFT saves it by."""
     injected = copy.deepcopy(lora_config)  # PEFT rewrites the config that it is given.
-    injected._register_custom_module({nn.Linear: FusedLoraLinear})
+    injected._register_custom_module({nn.Linear: FusedLoraLinear, Conv1D: FusedLoraLinear})
     try:
         with warnings.catch_warnings():
             # About merging into tied weights, which `lorapipe merge` unties.
@@ -87,7 +92,7 @@ def _unwrap_whole_modules(skeleton: Skeleton, adapter: str, origins: dict[Tensor
         if not skeleton.is_text(name):
             raise UserError(f"modules_to_save also picks {name}, outside the text model. Name the modules more fully.")
         trained = module.modules_to_save[adapter]
-        for leaf, parameter in trained.named_parameters():
-            copies[parameter] = origins[module.original_module.get_parameter(leaf)]
+        originals = module.original_module.state_dict(keep_vars=True)
+        copies |= {tensor: origins[originals[leaf]] for leaf, tensor in trained.state_dict(keep_vars=True).items()}
         skeleton.model.set_submodule(name, trained)
     return copies

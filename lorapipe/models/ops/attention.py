@@ -1,6 +1,6 @@
 """Causal attention span by span, never through a tokens-by-tokens mask.
 
-Transformers' layers reach this through its attention registry, and hand over their own window, cap and sinks.
+Transformers' layers reach this through its attention registry, and hand over their own scale, cap and sinks.
 """
 
 import logging
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 IMPLEMENTATION = "lorapipe"
 QUERY_BLOCK = 512
+_HARMLESS = {"position_ids", "position_embeddings", "sliding_window", "is_causal", "return_dict"}
+"""Arguments that say nothing that the mask, the queries and the keys do not."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class SpanAttention:
         if spans.key_index is not None:
             key, value = key.index_select(0, spans.key_index), value.index_select(0, spans.key_index)
         # Flash attention has no cap, and sinks would need the gradient of its log-sum-exp, which it drops.
-        if self.flash and scoring.is_plain_softmax and not scoring.dropout:
+        fits_flash = query.shape[2] == value.shape[2] and _flash_takes(query.shape[2])
+        if self.flash and fits_flash and scoring.is_plain_softmax and not scoring.dropout:
             return self.flash(
                 query,
                 key,
@@ -146,7 +149,11 @@ def _ungroup(grouped: Tensor, query: Tensor) -> Tensor:
 
 
 def flash_can_run(dtype: torch.dtype, head_size: int) -> bool:
-    return dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 256
+    return dtype in (torch.float16, torch.bfloat16) and _flash_takes(head_size)
+
+
+def _flash_takes(head_size: int) -> bool:
+    return head_size % 8 == 0 and head_size <= 256
 
 
 def choose_attention(requested: str, device: torch.device, dtype: torch.dtype, head_size: int) -> SpanAttention:
@@ -193,28 +200,40 @@ def _output_and_gradients(
     return torch.cat([result.flatten().float() for result in results])
 
 
-def _registered_attention(
+@dataclass(frozen=True)
+class SpanMask:
+    """Is handed to a layer in place of its attention mask, and so reaches `attend` by the way that a mask would."""
+
+    spans: Spans
+    window: int | None
+    attention: SpanAttention
+
+
+def attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: SpanMask,
     *,
-    spans: Spans,
-    window: int | None,
-    span_attention: SpanAttention,
-    scaling: float,
+    scaling: float | None = None,
     dropout: float = 0.0,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, tokens, head size], and returns [rows, tokens, heads, head size]."""
-    scoring = Scoring(scaling, window or sliding_window, softcap, s_aux, dropout)
+    # An argument that is dropped may matter only in long rows, where no trial would show it.
+    unknown = [name for name in others.keys() - _HARMLESS if others[name] is not None and others[name] is not False]
+    if unknown or not isinstance(attention_mask, SpanMask) or key.shape[2] != query.shape[2]:
+        raise NotImplementedError(f"lorapipe's attention has no {', '.join(unknown) or 'such mask'}")
+    scoring = Scoring(scaling or query.shape[3] ** -0.5, attention_mask.window, softcap, s_aux, dropout)
+    value_size = value.shape[3]
+    if value_size < query.shape[3]:  # As in latent attention. The fused kernels take one size.
+        value = F.pad(value, (0, query.shape[3] - value_size))
     flat_query, flat_key, flat_value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    output = span_attention(flat_query, flat_key, flat_value, spans, scoring)
-    return output.unflatten(0, (query.shape[0], query.shape[2])), None
+    output = attention_mask.attention(flat_query, flat_key, flat_value, attention_mask.spans, scoring)
+    return output.unflatten(0, (query.shape[0], query.shape[2]))[..., :value_size], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _registered_attention)
+AttentionInterface.register(IMPLEMENTATION, attend)

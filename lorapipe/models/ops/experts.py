@@ -1,6 +1,8 @@
 """A layer's frozen experts, each stored by itself, so that each can be quantized, offloaded and adapted."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,7 @@ from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 
 class ExpertProjection(nn.Module):
     def __init__(
-        self, weights: list[FrozenWeight] | nn.Parameter, bias: nn.Parameter | None, adapters: ExpertAdapters | None
+        self, weights: list[FrozenWeight] | Tensor, bias: nn.Parameter | None, adapters: ExpertAdapters | None
     ) -> None:
         """Plain weights on the device come as one [experts, outputs, inputs] parameter, which ZeRO-3 can shard."""
         super().__init__()
@@ -50,28 +52,57 @@ class _Slice(PlainWeight):
 class Experts(nn.Module):
     """Called as Transformers' experts are. Only the experts that were chosen are expanded."""
 
-    def __init__(
-        self, count: int, gate_up: ExpertProjection, gate: Callable[[Tensor], Tensor], down: ExpertProjection
-    ) -> None:
+    def __init__(self, stock: Any, up: ExpertProjection, down: ExpertProjection) -> None:
+        """`stock` gives the number of experts, and the function between their two projections."""
         super().__init__()
-        self.count, self.gate_up, self.gate, self.down = count, gate_up, gate, down
+        self.count, self.up, self.down = len(stock.down_proj), up, down
+        if not getattr(stock, "has_gate", True):
+            self._activation = stock.act_fn.forward
+        else:
+            self._activation = getattr(stock, "_apply_gate", None) or partial(_gated, stock.act_fn)
 
-    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """`hidden` is [tokens, width]; `chosen` and `weights` are [tokens, experts a token]."""
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """`hidden_states` is [tokens, width]; the others are [tokens, experts a token]."""
+        outputs = self.each_choice(hidden_states, top_k_index)
+        return (outputs * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
+
+    def each_choice(self, hidden: Tensor, chosen: Tensor, input_scales: Tensor | None = None) -> Tensor:
+        """[tokens, experts a token, width]"""
         order = chosen.flatten().argsort(stable=True)
         gathered = hidden.index_select(0, order // chosen.shape[1])
-        gate_up, down = self.gate_up.per_expert(), self.down.per_expert()
+        if input_scales is not None:
+            gathered = gathered * input_scales.flatten().index_select(0, order)[:, None]
+        up, down = self.up.per_expert(), self.down.per_expert()
         outputs = [
-            down(expert, self.gate(gate_up(expert, inputs)))
+            down(expert, self._activation(up(expert, inputs)))
             for expert, inputs in enumerate(gathered.split(self._loads(chosen)))
             if len(inputs)
         ]
         # Putting the outputs back in order and summing, unlike a scatter-add, gives the same bits on every run.
-        by_token = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
-        return (by_token * weights[..., None]).sum(dim=1).to(hidden.dtype)
+        return torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
     def _loads(self, chosen: Tensor) -> list[int]:
         """Tokens for each expert. This is the layer's one read from the device; a dry run assumes an even load."""
         if chosen.is_meta:
             return [len(part) for part in chosen.flatten().tensor_split(self.count)]
         return torch.bincount(chosen.flatten(), minlength=self.count).tolist()
+
+
+class Llama4Moe(nn.Module):
+    """Llama 4 scales an expert's input, not its output. Its stock block sends every token to every expert."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.router, self.experts, self.shared_expert = stock.router, stock.experts, stock.shared_expert
+        self._top_k = stock.top_k
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = hidden.flatten(0, -2)
+        scores, logits = self.router(hidden)  # The scores are zero for the experts that were not chosen.
+        scales, chosen = scores.topk(self._top_k, dim=1)
+        return self.shared_expert(hidden) + self.experts.each_choice(hidden, chosen, scales).sum(dim=1), logits
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return up * activation(gate)

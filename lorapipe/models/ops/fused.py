@@ -1,5 +1,6 @@
 """Stand-ins for Transformers' norms and gated MLPs that compute the same, and keep less for the backward pass."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -9,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import SiLUActivation
+
+from lorapipe.models.views import view, with_replaced
 
 logger = logging.getLogger(__name__)
 
@@ -39,14 +41,24 @@ class GatedMlp(nn.Module):
         return self.down_proj(self._fused(gate, up) if self._fused else self.act_fn(gate) * up)
 
 
-def is_gated_mlp(module: nn.Module) -> bool:
-    return {name for name, _ in module.named_children()} == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+def is_gated_mlp(module: Any) -> bool:
+    """By what it computes, also on values large enough for a clamp to bite."""
+    children = {name for name, _ in module.named_children()}
+    if children != {"gate_proj", "up_proj", "down_proj", "act_fn"} or not _takes_one_input(module):
+        return False
+    own_tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    if own_tensors or module.act_fn.state_dict():
+        return False
+    projections = {"gate_proj": torch.neg, "up_proj": lambda inputs: inputs.roll(5), "down_proj": torch.clone}
+    stripped = with_replaced(module, {name: view(getattr(module, name), forward=f) for name, f in projections.items()})
+    inputs = torch.linspace(-5, 5, 64).pow(3).view(1, 2, 32)
+    return torch.allclose(stripped(inputs), module.act_fn(-inputs) * inputs.roll(5))
 
 
-def fuse_norms(layer: nn.Module) -> None:
+def fuse_norms(layer: nn.Module, dtype: torch.dtype) -> None:
     """torch's RMSNorm is one kernel on a GPU, and keeps no float32 copy of its input."""
     for name, module in list(layer.named_modules()):
-        if _is_plain_rms_norm(module):
+        if _is_plain_rms_norm(module) and module.weight.dtype == dtype:
             fused = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
             fused.weight = module.weight
             layer.set_submodule(name, fused)
@@ -55,11 +67,15 @@ def fuse_norms(layer: nn.Module) -> None:
 def _is_plain_rms_norm(module: Any) -> bool:
     """By what it computes: under this name some families add one to the weight."""
     is_candidate = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
-    if not is_candidate or parametrize.is_parametrized(module):
+    if not is_candidate or list(module.state_dict()) != ["weight"] or not _takes_one_input(module):
         return False
     inputs, weight = torch.linspace(-1, 2, 2 * module.weight.numel()).view(2, *module.weight.shape)
     own = functional_call(module, {"weight": weight}, inputs)
     return torch.allclose(own, F.rms_norm(inputs, weight.shape, weight, module.variance_epsilon))
+
+
+def _takes_one_input(module: nn.Module) -> bool:
+    return len(inspect.signature(module.forward).parameters) == 1
 
 
 def choose_swiglu(device: torch.device, dtype: torch.dtype) -> Gate | None:

@@ -1,15 +1,20 @@
-"""Rotary positions: the config's changes to them, and their tables for a micro-batch."""
+"""Rotary positions: the config's changes to them, and their tables where those depend on a row's length."""
 
 import copy
 import logging
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_map
 from transformers import PreTrainedConfig
 
 from lorapipe.config.schema.model import ContextKeys
 from lorapipe.core.token_batch import TokenBatch
+from lorapipe.errors import UserError
+from lorapipe.models.skeleton import Part, Skeleton, UnsupportedModelError
+from lorapipe.models.views import view
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +38,11 @@ _SCALING_KEYS = {
 def apply_context_keys(text_config: PreTrainedConfig, keys: ContextKeys) -> None:
     """Write the config's rope and window into the model's, in the form that Transformers reads."""
     parameters = _global_rope_parameters(text_config)
+    if (keys.rope_theta or keys.rope_scaling) and "rope_type" not in parameters:
+        raise UserError(
+            f"rope_theta and [rope_scaling] do not apply: a {text_config.model_type} model has no rotary positions "
+            "that they could change."
+        )
     if keys.rope_theta:
         parameters["rope_theta"] = keys.rope_theta
     if scaling := keys.rope_scaling:
@@ -59,55 +69,52 @@ def apply_context_keys(text_config: PreTrainedConfig, keys: ContextKeys) -> None
 
 def _global_rope_parameters(text_config: PreTrainedConfig) -> dict[str, Any]:
     """Where each layer type has its own, those of the layers that see the whole row: the others never reach far."""
-    parameters = text_config.rope_parameters
-    return parameters.get("full_attention", parameters)
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    return parameters.get("full_attention") or parameters
 
 
 class Rope:
-    """Tables from the model's own rotary module. It runs on the host and is built anew for each length, because
-    Transformers' dynamic kinds keep state between calls, and read the longest row from the device."""
+    """Transformers' dynamic kinds keep state between calls, and follow the longest row of a batch. For those, each row
+    gets its tables from a new rotary module of the model's own class, on the host."""
 
-    def __init__(
-        self, rotary_class: type[nn.Module], text_config: PreTrainedConfig, keys: ContextKeys, dtype: torch.dtype
-    ) -> None:
-        self._rotary_class, self._config, self._dtype = rotary_class, text_config, dtype
-        self._is_dynamic_yarn = keys.rope_scaling is not None and keys.rope_scaling.type == "dynamic-yarn"
-        self._has_layer_types = "rope_type" not in text_config.rope_parameters
-        self._fixed: dict[str | None, tuple[Tensor, Tensor]] = {}
-        self._layer_types = dict.fromkeys(getattr(text_config, "layer_types", None) or [None])
+    def __init__(self, skeleton: Skeleton, *, is_dynamic_yarn: bool = False) -> None:
+        self._config, self._is_dynamic_yarn = skeleton.decoder.config, is_dynamic_yarn
+        self._parameters = _global_rope_parameters(self._config)
+        self._name, self._rotary = f"{skeleton.decoder_name}.rotary_emb", getattr(skeleton.decoder, "rotary_emb", None)
+        self._is_dynamic = is_dynamic_yarn or self._parameters.get("rope_type") in ("dynamic", "longrope")
+        if self._is_dynamic and self._rotary is None:
+            raise UnsupportedModelError("its layers scale their rotary positions by the longest row of a batch")
 
     def is_fixed_up_to(self, length: int) -> bool:
         """Whether all rows up to this long have the same frequencies."""
-        parameters = _global_rope_parameters(self._config)
-        if self._is_dynamic_yarn or parameters["rope_type"] == "longrope":
-            return length <= parameters["original_max_position_embeddings"]
-        return parameters["rope_type"] != "dynamic" or length <= self._config.max_position_embeddings
+        if not self._is_dynamic:
+            return True
+        if self._parameters["rope_type"] == "dynamic":
+            return length <= self._config.max_position_embeddings
+        return length <= self._parameters["original_max_position_embeddings"]
 
-    def tables(self, batch: TokenBatch) -> dict[str | None, tuple[Tensor, Tensor]]:
-        """The cosines and the sines for each type of layer."""
-        if self._has_layer_types:
-            return {layer_type: self._for_batch(batch, layer_type) for layer_type in self._layer_types}
-        return dict.fromkeys(self._layer_types, self._for_batch(batch, None))
+    def stand_in(self, batch: TokenBatch) -> dict[str, Part]:
+        """The part to put in place of the model's rotary module for this batch, if one is needed."""
+        if not self._is_dynamic or self._rotary is None:
+            return {}
+        return {self._name: view(self._rotary, forward=partial(self._tables, batch))}
 
-    def _for_batch(self, batch: TokenBatch, kind: str | None) -> tuple[Tensor, Tensor]:
+    def _tables(self, batch: TokenBatch, like: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         lengths, positions = batch.span_lengths.tolist(), batch.position_ids
-        longest = max(lengths)
-        if self.is_fixed_up_to(longest):
-            if kind not in self._fixed or len(self._fixed[kind][0]) < longest:
-                self._fixed[kind] = self._for_length(longest, kind, batch.device)
-            cos, sin = self._fixed[kind]
-            return cos[positions], sin[positions]
-        spans = zip(lengths, positions.flatten().split(batch.spans.query_lengths.tolist()), strict=True)
-        rows = [[table[own] for table in self._for_length(length, kind, batch.device)] for length, own in spans]
-        cos, sin = (torch.cat(tables).unflatten(0, positions.shape) for tables in zip(*rows, strict=True))
-        return cos, sin
+        sizes = batch.spans.query_lengths.tolist()
+        if self.is_fixed_up_to(max(lengths)):
+            lengths, sizes = [max(lengths)], [positions.numel()]
+        rows = []
+        for length, own in zip(lengths, positions.flatten().split(sizes), strict=True):
+            rotary = type(self._rotary)(self._config_for(length))  # type: ignore[misc]
+            tables = rotary(torch.empty(0, dtype=like.dtype), torch.arange(length)[None], *args, **kwargs)
+            rows.append(tree_map(lambda table, own=own: table[0].to(batch.device, non_blocking=True)[own], tables))
+        return tree_map(lambda *tables: torch.cat(tables).unflatten(0, positions.shape), *rows)
 
-    def _for_length(self, length: int, kind: str | None, device: torch.device) -> tuple[Tensor, Tensor]:
-        config = self._config
-        if self._is_dynamic_yarn:
-            config = copy.deepcopy(config)
-            parameters = _global_rope_parameters(config)
-            parameters["factor"] = max(1.0, length / parameters["original_max_position_embeddings"])
-        like = torch.empty(0, dtype=self._dtype)
-        cos, sin = self._rotary_class(config)(like, torch.arange(length)[None], *([kind] if kind else []))
-        return cos[0].to(device, non_blocking=True), sin[0].to(device, non_blocking=True)
+    def _config_for(self, length: int) -> PreTrainedConfig:
+        if not self._is_dynamic_yarn:
+            return self._config
+        config = copy.deepcopy(self._config)
+        parameters = _global_rope_parameters(config)
+        parameters["factor"] = max(1.0, length / parameters["original_max_position_embeddings"])
+        return config

@@ -9,6 +9,12 @@ probability, and their product."""
 ROWS = 3
 
 
+def logits_and_choices(outputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    """Of what a router returns, in whatever order: its widest scores, and its indices."""
+    (chosen,) = (output for output in outputs if not output.is_floating_point())
+    return max((output for output in outputs if output.is_floating_point()), key=lambda each: each.shape[-1]), chosen
+
+
 def router_sums(logits: Tensor, chosen: Tensor, multiplicity: Tensor) -> Tensor:
     token_weights = multiplicity / multiplicity.sum().clamp(min=1)
     load = token_weights @ torch.zeros_like(logits, dtype=torch.float32).scatter_(1, chosen, 1.0)

@@ -1,0 +1,71 @@
+"""What to tell the user of a model before it loads: the keys that do not fit it, and the paths that it takes."""
+
+import logging
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lorapipe.config import Config
+from lorapipe.errors import UserError
+from lorapipe.models.features import Features
+from lorapipe.models.skeleton import Skeleton
+
+logger = logging.getLogger(__name__)
+
+
+def check_fit(config: Config, skeleton: Skeleton, features: Features, longest_sequence: int) -> None:
+    has_experts = bool(skeleton.experts) and features.experts
+    if not has_experts and not isinstance(config.offload_mlp_to_cpu, bool) and config.offload_mlp_to_cpu:
+        raise UserError("offload_mlp_to_cpu is a number of experts, but the model has none. Set it to true.")
+    if config.load_balancing_loss_coef and not features.router_statistics:
+        if skeleton.experts:
+            raise UserError("load_balancing_loss_coef: this model's routers have no load-balancing loss. Remove it.")
+        logger.warning("load_balancing_loss_coef has no effect: the model has no experts.")
+    if config.sliding_window and features.attention != "spans":
+        raise UserError("sliding_window needs lorapipe's attention, which this model cannot use. Remove it.")
+
+    modules = skeleton.text_modules()
+    tables = [name for name, module in modules.items() if isinstance(module, nn.Embedding)]
+    limit = getattr(skeleton.decoder.config, "max_position_embeddings", None) or longest_sequence
+    if longest_sequence > limit and any("pos" in name or name.endswith("wpe") for name in tables):
+        raise UserError(
+            f"The data has a row of {longest_sequence} tokens, and the model has learned only {limit} positions. Set "
+            f"the dataset's sequence_len to {limit} or less."
+        )
+
+
+def warn_of_plain_stacks(skeleton: Skeleton, quantizable: Mapping[str, bool]) -> None:
+    """For a run that quantizes."""
+    parameters = skeleton.layers.named_parameters(prefix=skeleton.layers_name)
+    stacks = [name for name, each in parameters if each.ndim == 3 and each.shape[2] > 16 and name not in quantizable]
+    if stacks:
+        logger.warning("This model's stacks of matrices, such as %s, are not quantized and get no adapters.", stacks[0])
+
+
+@torch.no_grad()
+def warn_of_untrained_tokens(skeleton: Skeleton, table: Tensor, special_tokens: Mapping[int, str]) -> None:
+    """Base models often reserve their chat tokens and leave the rows at zero, where no adapter can use them."""
+    typical_norm = table[:: max(1, len(table) // 4096)].float().norm(dim=1).median()
+    rows = table[list(special_tokens)].float()
+    has_twin = (rows[:, None] == rows[None]).all(dim=2).sum(dim=1) > 1 if len(rows) < 256 else False
+    is_untrained = (rows.norm(dim=1) < 0.05 * typical_norm) | has_twin
+    untrained = [token for token, flag in zip(special_tokens.values(), is_untrained, strict=True) if flag]
+    if untrained:
+        logger.warning(
+            "The data holds tokens whose embeddings were never trained, and are frozen: %s. Start from the "
+            "instruct model, or set modules_to_save = %s.",
+            ", ".join(untrained),
+            [skeleton.embedding_name.rpartition(".")[2], skeleton.head_name],
+        )
+
+
+def describe_paths(features: Features, attention_name: str) -> str:
+    used = {
+        "packed rows" if features.packing else "padded rows": True,
+        "shared prefixes": features.shared_prefixes,
+        attention_name: True,
+        "fused norms and MLPs where they fit": features.fused_ops,
+        "lorapipe's experts": features.experts,
+    }
+    return ", ".join(name for name, is_used in used.items() if is_used)

@@ -1,0 +1,1 @@
+"""How a model's own `forward` connects its layers, and running that `forward` with the layers left out."""
