@@ -19,10 +19,9 @@ from lorapipe.errors import UserError
 from lorapipe.merge.deltas import Delta
 from lorapipe.models.lora.peft_config import ADAPTER_FILE, PEFT_PREFIX
 from lorapipe.models.lora.trainable import add_adapters
-from lorapipe.models.skeleton import Skeleton
+from lorapipe.models.skeleton import Skeleton, stored_buffers
 
 _WRAPPERS = re.compile(rf"\.(base_layer|modules_to_save\.{DEFAULT_ADAPTER})(?=\.|$)")
-_WHOLE_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|lm_head)(\.base_layer)?\.weight$")
 
 
 class Adapter:
@@ -41,7 +40,9 @@ class Adapter:
         self._prefixes = ("model.", f"{base.decoder_name}.") if is_text_only else ("", "")
         skeleton = Skeleton(copy.deepcopy((base.decoder if is_text_only else base.model).config), torch.float32)
 
-        sizes = (len(tensor) for name, tensor in tensors.items() if _WHOLE_EMBEDDING.search(name))
+        ends = "|".join(re.escape(name.rpartition(".")[2]) for name in (base.embedding_name, base.head_name))
+        is_whole_table = re.compile(rf"(^|\.)({ends})(\.base_layer)?\.weight$").search
+        sizes = (len(tensor) for name, tensor in tensors.items() if is_whole_table(name))
         self.vocab_size = next(sizes, base.decoder.config.vocab_size)
         if self.vocab_size != base.decoder.config.vocab_size:
             skeleton.model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
@@ -49,6 +50,9 @@ class Adapter:
         lora_config = copy.deepcopy(lora_config)
         lora_config.inference_mode, lora_config.init_lora_weights, lora_config.lora_dropout = False, True, 0.0
         lora_config.base_model_name_or_path = None  # Else PEFT warns of a base that has moved.
+        for module in skeleton.model.modules():
+            for leaf, buffer in list(stored_buffers(module)):  # A module that trained whole is saved with these.
+                setattr(module, leaf, nn.Parameter(buffer.to("meta"), requires_grad=False))
         required = add_adapters(skeleton, lora_config, DEFAULT_ADAPTER)
         # Beside what trained, PEFT saves embeddings that were resized or adapted, from inside their wrappers.
         adapted = skeleton.model.state_dict(keep_vars=True)

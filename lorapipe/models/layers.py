@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from lorapipe.core.stages import Activations, Predictions
 from lorapipe.core.token_batch import TokenBatch, as_single_tokens
 from lorapipe.models.circuit import Circuit
+from lorapipe.models.lora.active import with_adapter
 from lorapipe.models.ops import routing
 from lorapipe.models.ops.head import ChunkedHead
 from lorapipe.models.ops.tables import HostTable
 from lorapipe.models.skeleton import Part
-from lorapipe.models.views import view, with_adapter, with_wrapped
+from lorapipe.models.views import view, with_wrapped
 from lorapipe.models.wiring.calls import invoke, leaf_at, with_leaves
 
 
@@ -97,8 +98,10 @@ class DecoderLayerPipe(nn.Module):
         slots |= {slot: leaf_at(call, path) for path, slot in ports.writes}
         if prefetch and (hidden := slots[ports.returns[0].slot]).requires_grad:
             hidden.register_hook(lambda _: prefetch())
-        for outputs in routed:
-            sums = sums + routing.router_sums(*routing.logits_and_choices(outputs), batch.multiplicity)
+        if sums is not None:
+            sums = sum(
+                (routing.router_sums(*routing.logits_and_choices(each), batch.multiplicity) for each in routed), sums
+            )
         return circuit.pack(self._index + 2, slots, sums, batch)
 
 

@@ -113,6 +113,7 @@ class CausalLMPipe:
         self.loader = ModuleLoader(
             config, skeleton, self.trainable, quantizable, self.source, self.quantizer, device, self.dtype
         )
+        self.fused_swiglu = fused.choose_swiglu(device, self.dtype)
         self._assembly = self._make_assembly()
 
     @classmethod
@@ -234,10 +235,10 @@ class CausalLMPipe:
         return found
 
     def _make_assembly(self) -> Assembly:
-        config, swiglu = self.config, fused.choose_swiglu(self.device, self.dtype)
+        config = self.config
         # DoRA would have to repeat the MLP's last matmul to recompute the gate, and ZeRO-3 to gather its weight again.
         recomputes_gate = not getattr(self.trainable.lora_config, "use_dora", False) and config.zero_stage < 3
-        gated_mlp = partial(fused.GatedMlp, fused_swiglu=swiglu, has_dropout=bool(config.lora_dropout))
+        gated_mlp = partial(fused.GatedMlp, fused_swiglu=self.fused_swiglu, has_dropout=bool(config.lora_dropout))
         return Assembly(
             self.skeleton,
             self.circuit,

@@ -61,10 +61,9 @@ def is_linear(module: nn.Module) -> bool:
     if not isinstance(module, nn.Linear) or not set(module.state_dict()) <= {"weight", "bias"}:
         return False
     inputs, weight = torch.linspace(-99, 99, 48, device="cpu").view(2, 6, 4)
+    weights: dict[str, Any] = {"weight": weight, "bias": None}
     try:
-        return torch.allclose(
-            functional_call(module, {"weight": weight, "bias": None}, inputs), F.linear(inputs, weight)
-        )
+        return torch.allclose(functional_call(module, weights, inputs), F.linear(inputs, weight))
     except (RuntimeError, TypeError, ValueError):
         return False
 
@@ -96,7 +95,7 @@ class Skeleton:
         except (KeyError, NotImplementedError) as error:
             raise UnsupportedModelError("it does not name one embedding and one head for its tokens") from error
         self._layer_name = re.compile(rf"{re.escape(self.layers_name)}\.(\d+)\.")
-        self._text_prefixes = (f"{self.decoder_name}.", f"{self.head_name}.")
+        self._text_prefixes: tuple[str, ...] = (f"{self.decoder_name}.", f"{self.head_name}.")
 
         self.experts: dict[str, Any] = {name: each for name, each in self.text_modules().items() if is_experts(each)}
         self.expert_count = max((len(module.down_proj) for module in self.experts.values()), default=0)
@@ -162,7 +161,7 @@ class Skeleton:
 
         Routers are left out, because rounding them would send tokens to other experts.
         """
-        found = {}
+        found: dict[str, bool] = {}
         for name, module in self.layers.named_modules(prefix=self.layers_name):
             if name in self.experts:
                 found |= {f"{name}.{leaf}": is_transposed(module) for leaf in projections_of(module)}
@@ -179,7 +178,8 @@ def stored_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     count = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
-    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList) and len(module)]
+    root = model.get_decoder() if isinstance(model.get_decoder(), PreTrainedModel) else model
+    lists = [module for module in root.modules() if isinstance(module, nn.ModuleList) and len(module)]
     if not lists:
         raise UnsupportedModelError("it has no list of decoder layers")
     inner = {module for layers in lists for layer in layers for module in layer.modules()}

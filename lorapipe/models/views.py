@@ -7,10 +7,7 @@ reaches them without being stored on a module, where another micro-batch or a re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-
-from lorapipe.models.lora.experts import ExpertAdapters
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -27,15 +24,6 @@ def deep_view(module: ModuleT) -> ModuleT:
     own = {name: value.copy() for name, value in vars(module).items() if isinstance(value, dict | set)}
     own["_modules"] = {name: None if child is None else deep_view(child) for name, child in module._modules.items()}
     return view(module, **own)
-
-
-def with_adapter(module: ModuleT, adapter: str) -> ModuleT:
-    """A view that applies this adapter wherever the module has one of that name."""
-    if isinstance(module, LoraLayer | ExpertAdapters):
-        # PEFT's own `set_adapter` would change which parameters train.
-        return view(module, _active_adapter=adapter)
-    views = {name: new for name, child in module.named_children() if (new := with_adapter(child, adapter)) is not child}
-    return view(module, _modules=module._modules | views) if views else module
 
 
 def with_wrapped(module: ModuleT, path: str, wrap: Callable[[nn.Module], nn.Module]) -> ModuleT:

@@ -1,13 +1,16 @@
 """The model's real layers on the meta device, where they hold no weights and compute nothing but shapes."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.overrides import TorchFunctionMode
 
 from lorapipe.config import Config
 from lorapipe.core.layout import Layout
@@ -17,9 +20,11 @@ from lorapipe.distributed.logging_setup import muted
 from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
 from lorapipe.models.ops.attention import Scoring, SpanAttention, flash_can_run
+from lorapipe.models.ops.tables import HostTable
 from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight
 from lorapipe.models.quantization.quantizer import hqq_settings
+from lorapipe.models.wiring.calls import leaves
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import BatchShape
@@ -34,6 +39,8 @@ class Weights:
     frozen: int
     offloaded: int
     """On the host, and on the device while the layer runs."""
+    tables: int
+    """Look-up tables that stay on the host."""
     trained: int
     largest_trained: int
 
@@ -53,11 +60,11 @@ class Passes:
 @dataclass(frozen=True)
 class BatchBytes:
     hidden: int
-    """What passes between two layers."""
+    """What passes between two layers, where that is most."""
     indices: int
     """Positions and targets, which a stage holds for all of a step's micro-batches."""
-    rotary: int
-    """The tables that a chunk's layers share."""
+    arguments: int
+    """The rotary tables and masks that a chunk's layers share."""
 
 
 class DryModel:
@@ -68,7 +75,7 @@ class DryModel:
         config = config.model_copy(update={"model_weight_dtype": dtype})
         with muted():  # The real model gives the notices.
             model = open_model(config, META, tokenizer_size=tokenizer_size, longest_sequence=longest_sequence)
-        if model.attention.use_sdpa:
+        if model.features.attention == "spans" and model.attention.use_sdpa:
             has_flash = hardware.has_flash and config.attn_implementation != "sdpa"
             flash = varlen_attn if has_flash and flash_can_run(model.dtype, model.head_size) else None
             model.attention = _FusedAttention(flash=flash, is_gpu=hardware.is_gpu)
@@ -82,7 +89,8 @@ class DryModel:
         """For each layer, the first one like it."""
         self._layers = {index: model.build_layer(index).train() for index in firsts.values()}
         self.weights = {index: _weights_of(layer) for index, layer in self._layers.items()}
-        embedding, head = (set(self._layers[index].parameters()) for index in (0, self.layer_count + 1))
+        ends = self._layers[0], self._layers[self.layer_count + 1]
+        embedding, head = ({*layer.parameters(), *_tables(layer)} for layer in ends)
         self.tied = _weights_of(nn.ParameterList(embedding & head))
         """Counted with both the embedding and the head."""
         trained = list(model.trainable_parameters().values())
@@ -112,11 +120,16 @@ class DryModel:
         layout = Layout((self.layer_count,), (self.layer_count * recomputed,), replicas=1)
         runner = LayerRunner(model.config, layout, self.first_trainable_layer)
         model.loader.prefetcher.prefetch([weight for weight in _stored(layer) if isinstance(weight, HostWeight)])
-        with torch.set_grad_enabled(trains), Trace(self.speeds, batch.spans) as trace:
-            needs_gradient = index > self.first_trainable_layer and trains
-            inputs = model.empty_activations(batch) if index else ()
+        blanks, wiring = model.empty_activations(index, batch), model.proof.wiring
+        # What the layer only hands on is counted with the last layer that reads it.
+        handed_on = [wiring.slots[slot].last_reader > index for slot in wiring.entering(index)]
+        with torch.set_grad_enabled(trains), Trace(self.speeds, batch.spans) as trace, _FusedSdpa():
             # Autograd would keep a leaf alive, where the input of a layer in the middle of a stage may be freed.
-            inputs = tuple(_Source.apply(tensor, _ANCHOR) if needs_gradient else tensor for tensor in inputs)
+            anchor = _ANCHOR if index > self.first_trainable_layer and trains else None
+            inputs = tuple(
+                blank if is_handed_on else _Source.apply(blank, anchor)
+                for blank, is_handed_on in zip_longest(blanks, handed_on)
+            )
             trace.lap()
             outputs = runner(layer, index, inputs, batch)
             if isinstance(outputs, Predictions):
@@ -134,10 +147,11 @@ class DryModel:
         model = self.model
         micro_batch = replace(shape.micro_batch(), window=model.config.attention_window())
         batch = collate(micro_batch, META, packed=model.packs_rows, share_prefixes=shape.shared > 0)
-        batch = model.with_rotary_tables(batch)
-        tables = {table for pair in batch.rotary_tables.values() for table in pair}
+        batch = model.with_layer_arguments(batch)
+        arguments = set(leaves(batch.layer_arguments).values()) - {batch.position_ids}
+        hidden = max(_bytes(model.empty_activations(index, batch)) for index in range(self.layer_count + 2))
         indices = [value for value in (*batch, *batch.spans) if isinstance(value, Tensor) and value.is_meta]
-        return batch, BatchBytes(_bytes(model.empty_activations(batch)), _bytes(indices), _bytes(tables))
+        return batch, BatchBytes(hidden, _bytes(indices), _bytes(arguments))
 
     def _kind(self, index: int) -> Hashable:
         """All that can make one layer's costs differ from another's."""
@@ -146,12 +160,11 @@ class DryModel:
         model, first = self.model, self.first_trainable_layer
         quantizer, hqq = model.quantizer, model.quantization.hqq
         parts = []
-        for name, parameter in model.skeleton.decoder.layers[index - 1].named_parameters():
+        for name, parameter in model.skeleton.layers[index - 1].named_parameters():
             origin = model.trainable.origins.get(parameter, "").removesuffix(".weight")
             stored_as = quantizer.applies_to(origin), hqq and str(hqq_settings(hqq, origin))
             parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as))
-        layer_types = getattr(model.text_config, "layer_types", None)
-        return tuple(parts), layer_types and layer_types[index - 1], index >= first, index > first
+        return tuple(parts), model.proof.layer_kinds[index - 1], index >= first, index > first
 
 
 @dataclass(frozen=True)
@@ -170,6 +183,22 @@ class _FusedAttention(SpanAttention):
         return fused(query, key, value, is_causal=mask is None, attn_mask=bias)[0]
 
 
+class _FusedSdpa(TorchFunctionMode):
+    """The same for a model that attends through Transformers' SDPA."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is not F.scaled_dot_product_attention or kwargs.get("dropout_p"):
+            return function(*args, **kwargs)
+        (query, key, value), mask = args[:3], kwargs.get("attn_mask")
+        bias = None if mask is None else mask.detach().to(query.dtype)
+        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        if value.shape[-1] == query.shape[-1]:
+            return fused(query, key, value, is_causal=mask is None, attn_mask=bias)[0]
+        padded = F.pad(value, (0, query.shape[-1] - value.shape[-1]))
+        return fused(query, key, padded, is_causal=mask is None, attn_mask=bias)[0][..., : value.shape[-1]]
+
+
 _ANCHOR = torch.empty(0, device=META, requires_grad=True)
 
 
@@ -177,7 +206,7 @@ class _Source(torch.autograd.Function):
     """Stands for the layers before."""
 
     @staticmethod
-    def forward(ctx: Any, like: Tensor, anchor: Tensor) -> Tensor:
+    def forward(ctx: Any, like: Tensor, anchor: Tensor | None) -> Tensor:
         return torch.empty_like(like)
 
     @staticmethod
@@ -205,7 +234,11 @@ def _weights_of(layer: nn.Module) -> Weights:
         found = offloaded if isinstance(weight, HostWeight) else frozen
         weight.moved(lambda tensor, found=found: found.append(tensor) or tensor)  # type: ignore[misc]
     trained = [parameter.nbytes for parameter in layer.parameters() if parameter.requires_grad]
-    return Weights(_bytes(frozen), _bytes(offloaded), sum(trained), max(trained, default=0))
+    return Weights(_bytes(frozen), _bytes(offloaded), _bytes(_tables(layer)), sum(trained), max(trained, default=0))
+
+
+def _tables(layer: nn.Module) -> list[Tensor]:
+    return [module.table for module in layer.modules() if isinstance(module, HostTable)]
 
 
 def _stored(layer: nn.Module) -> Iterator[FrozenWeight]:

@@ -190,11 +190,9 @@ class StageCosts:
         """What the device holds between steps, and what the host does."""
         config, dry, weights = self.config, self.dry, self._weights(layers)
         head = dry.weights[self._head].frozen * (self._head in layers)
-        frozen, host = weights.frozen - head, weights.offloaded
+        frozen, host = weights.frozen - head, weights.offloaded + weights.tables
         if not self._has_host:
             frozen, host = frozen + host - dry.tied.frozen * (0 in layers and self._head in layers), 0
-        elif 0 in layers and dry.first_trainable_layer > 0 and config.zero_stage < 3:
-            frozen, host = frozen - dry.weights[0].frozen, host + dry.weights[0].frozen
         state = weights.trained * self._optimizer.state / self._shards(1)
         if self._has_host and config.optimizer.type.startswith("paged"):
             state, host = 0, host + state
@@ -226,8 +224,8 @@ class StageCosts:
             ends = batch.hidden * ((0 not in chunk) + (self._head not in chunk))
             is_running = place == moment.place
             waiting = sum(sizes[is_running : is_running + moment.waiting[place]])
-            activations += (walks[place].kept + ends + batch.rotary) * waiting
-            activations += ends + (ends + batch.rotary) * is_running
+            activations += (walks[place].kept + ends + batch.arguments) * waiting
+            activations += ends + (ends + batch.arguments) * is_running
             gradients += self._weights(chunk).trained * moment.has_gradients[place]
         scratch = peak.total - peak.kept - peak.gradients
         return replace(
@@ -287,6 +285,7 @@ class StageCosts:
         return Weights(
             frozen=sum(weights.frozen for weights in each),
             offloaded=sum(weights.offloaded for weights in each),
+            tables=sum(weights.tables for weights in each),
             trained=sum(weights.trained for weights in each) - twice,
             largest_trained=max(weights.largest_trained for weights in each),
         )

@@ -5,7 +5,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+from peft import LoraConfig
 from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from torch import nn
 
 from lorapipe.config import Config
@@ -25,7 +28,7 @@ class Targets:
     defaults: set[str]
     """Those that `'all-linear'` stands for."""
     idle: set[str]
-    """Linear modules on which an adapter would not train."""
+    """Linear modules on which an adapter would not train, or would not load in PEFT."""
 
     @classmethod
     def of(cls, skeleton: Skeleton, proof: Proof, *, adapts_routers: bool) -> "Targets":
@@ -50,7 +53,8 @@ class Targets:
             is_left_out = isinstance(module, nn.Embedding) or (skeleton.is_router(name) and not adapts_routers)
             if skeleton.layer_of(name) is not None and not is_left_out:
                 defaults.update(own)
-        return cls(modules, parameters, defaults, idle)
+        lost = _lost_by_peft(skeleton, [name for name in modules if name in defaults])
+        return cls([name for name in modules if name not in lost], parameters, defaults - lost, idle | lost)
 
     def choose(self, config: Config, skeleton: Skeleton, whole_modules: list[str]) -> tuple[list[str], list[str]]:
         """The modules and the parameters that the config asks for."""
@@ -96,7 +100,7 @@ class Targets:
             raise UserError(f"target_modules = '{targets}' is not a valid regular expression: {error}.") from error
         if idle := sorted(name for name in self.idle if any(matches(target, name) for target in wanted)):
             logger.warning(
-                "target_modules: %d modules get no adapter, such as %s, because no gradient would reach one there.",
+                "target_modules: %d modules get no adapter, such as %s. One there would not train, or not load.",
                 len(idle),
                 idle[0],
             )
@@ -111,3 +115,12 @@ class Targets:
                 raise UserError(message)
             logger.warning(message)
         return lambda name: any(matches(target, name) for target in wanted)
+
+
+def _lost_by_peft(skeleton: Skeleton, modules: list[str]) -> set[str]:
+    """On loading, PEFT renames an adapter's tensors as if they were of an old checkpoint, and drops what then fits
+    nowhere. That happens to the shared experts of Laguna, for one."""
+    keys = {f"base_model.model.{name}.lora_A.weight": name for name in modules}
+    tensors = dict.fromkeys(keys, torch.empty(0))
+    loaded = convert_peft_adapter_state_dict_for_transformers(skeleton.model, LoraConfig(), tensors)
+    return {name for key, name in keys.items() if key not in loaded}

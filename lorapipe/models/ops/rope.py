@@ -80,7 +80,8 @@ class Rope:
     def __init__(self, skeleton: Skeleton, *, is_dynamic_yarn: bool = False) -> None:
         self._config, self._is_dynamic_yarn = skeleton.decoder.config, is_dynamic_yarn
         self._parameters = _global_rope_parameters(self._config)
-        self._name, self._rotary = f"{skeleton.decoder_name}.rotary_emb", getattr(skeleton.decoder, "rotary_emb", None)
+        self._name = f"{skeleton.decoder_name}.rotary_emb"
+        self._rotary: Any = getattr(skeleton.decoder, "rotary_emb", None)
         self._is_dynamic = is_dynamic_yarn or self._parameters.get("rope_type") in ("dynamic", "longrope")
         if self._is_dynamic and self._rotary is None:
             raise UnsupportedModelError("its layers scale their rotary positions by the longest row of a batch")
@@ -95,7 +96,7 @@ class Rope:
 
     def stand_in(self, batch: TokenBatch) -> dict[str, Part]:
         """The part to put in place of the model's rotary module for this batch, if one is needed."""
-        if not self._is_dynamic or self._rotary is None:
+        if not self._is_dynamic:
             return {}
         return {self._name: view(self._rotary, forward=partial(self._tables, batch))}
 
@@ -106,7 +107,7 @@ class Rope:
             lengths, sizes = [max(lengths)], [positions.numel()]
         rows = []
         for length, own in zip(lengths, positions.flatten().split(sizes), strict=True):
-            rotary = type(self._rotary)(self._config_for(length))  # type: ignore[misc]
+            rotary = type(self._rotary)(self._config_for(length))
             tables = rotary(torch.empty(0, dtype=like.dtype), torch.arange(length)[None], *args, **kwargs)
             rows.append(tree_map(lambda table, own=own: table[0].to(batch.device, non_blocking=True)[own], tables))
         return tree_map(lambda *tables: torch.cat(tables).unflatten(0, positions.shape), *rows)

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from transformers import PreTrainedConfig
 from lorapipe.models.features import Proof
 
 _AS_JSON = TypeAdapter(Proof)
-_IN_THIS_PROCESS: dict[Hashable, Proof] = {}
+_IN_THIS_PROCESS: dict[object, Proof] = {}
 
 
 def cached_proof(
-    model_config: PreTrainedConfig, pipe_facts: Hashable, folder: Path | None, prove: Callable[[], Proof]
+    model_config: PreTrainedConfig, pipe_facts: object, folder: Path | None, prove: Callable[[], Proof]
 ) -> Proof:
     """`pipe_facts` is what the pipe class adds to the proof. With no folder, nothing is kept on disk."""
     settings = {key: value for key, value in model_config.to_dict().items() if key != "_name_or_path"}
@@ -38,7 +38,7 @@ def _from_disk(path: Path, prove: Callable[[], Proof]) -> Proof:
     return proof
 
 
-def _digest(model_config: PreTrainedConfig, key: Hashable) -> str:
+def _digest(model_config: PreTrainedConfig, key: object) -> str:
     # A version number does not change with every change to lorapipe, or to a checkout of Transformers.
     folders = {Path(inspect.getfile(type(each))).parent for each in (model_config, model_config.get_text_config())}
     files = [path for folder in (*sorted(folders), Path(__file__).parents[1]) for path in sorted(folder.rglob("*.py"))]

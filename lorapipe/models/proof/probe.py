@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from lorapipe.models.skeleton import Skeleton, UnsupportedModelError
+from lorapipe.models.views import with_replaced
 from lorapipe.models.wiring.calls import Call, invoke, leaves, with_leaves
+from lorapipe.models.wiring.trunk import StandIn, stand_ins
 
 VOCAB_SIZE = 256
 MLP_WIDTH = 64
@@ -60,6 +62,12 @@ class Probe:
             self._unrepeatable.add(kind)
         self.remember(index, result)
         return result
+
+    def model_with(self, run_layer: StandIn) -> nn.Module:
+        """The stock model, with eager attention, that calls this for each of its layers."""
+        skeleton = self.skeleton
+        skeleton.model.config._attn_implementation = "eager"
+        return with_replaced(skeleton.model, {skeleton.layers_name: stand_ins(list(skeleton.layers), run_layer)})
 
     def remember(self, index: int, result: Any) -> None:
         self._results[index] = result
@@ -137,7 +145,7 @@ def _kind(skeleton: Skeleton, index: int) -> Hashable:
     return *per_layer, *shapes, *(item for module in layer.modules() for item in _settings(module))
 
 
-def _settings(module: nn.Module) -> Iterator[Hashable]:
+def _settings(module: nn.Module) -> Iterator[object]:
     yield type(module)
     for name, value in vars(module).items():
         is_number = name in ("layer_idx", "layer_id", "layer_number", "layer_index")

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from lorapipe.models.features import Features, Proof
+from lorapipe.models.proof.idle import find_idle_linears
 from lorapipe.models.proof.probe import Probe
 from lorapipe.models.proof.trials import MismatchError, Trials
 from lorapipe.models.skeleton import Skeleton, UnsupportedModelError
@@ -52,8 +53,11 @@ def _prove(
         probe = make_probe(torch.float32)
     with _refusing("its forward does not run layer by layer"):
         proof = Proof(trace_wiring(probe.skeleton, probe.run_layer), (), Features(), layer_kinds=probe.kinds)
-    with suppress(UnsupportedModelError), _refusing("its masks cannot be traced"):
-        proof = replace(proof, masks=trace_masks(probe.skeleton, proof.wiring))
+    try:
+        with _refusing("its masks cannot be traced"):
+            proof = replace(proof, masks=trace_masks(probe.skeleton, proof.wiring))
+    except UnsupportedModelError as reason:
+        logger.debug("Not using lorapipe's attention: %s", reason)
 
     @cache
     def trials(seed: int) -> Trials:
@@ -75,13 +79,14 @@ def _prove(
         return found
 
     with _refusing("it fails on rows of text"):
+        idle_linears = find_idle_linears(probe)
         is_direct = trials(0).has_direct_head()
     features = _search(failure, *_candidates(probe.skeleton, proof, can_pack, is_direct))
     return replace(
         proof,
         wiring=_with_half_precision_dtypes(proof.wiring, make_probe),
         features=features,
-        idle_linears=trials(0).idle_linears,
+        idle_linears=idle_linears,
     )
 
 
@@ -153,7 +158,7 @@ def _refusing(reason: str) -> Iterator[None]:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """The proof leaves the random numbers as they were, and what the libraries say of the probe is not about the run."""
+    """Leaves the random numbers as they were. What the libraries say of the probe is not about the run."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -23,8 +23,8 @@ from lorapipe.models.ops.fused import GatedMlp
 from lorapipe.models.ops.rope import Rope
 from lorapipe.models.ops.tables import HostTable, is_large_table
 from lorapipe.models.proof.probe import VOCAB_SIZE, Probe
-from lorapipe.models.skeleton import Part, UnsupportedModelError, is_experts, is_linear, is_transposed, projections_of
-from lorapipe.models.views import deep_view, with_replaced
+from lorapipe.models.skeleton import Part, UnsupportedModelError, is_experts, is_transposed, projections_of
+from lorapipe.models.views import deep_view
 from lorapipe.models.wiring.calls import Call, leaf_at
 from lorapipe.models.wiring.trunk import is_logit_transform, stand_ins
 
@@ -55,7 +55,7 @@ class Trials:
         prefix, first, second, alone = np.split(ids, np.cumsum([MIN_SHARED_PREFIX + 1, 3, 8]))
         rows = np.concatenate([prefix, first]), alone[:9], np.concatenate([prefix, second])
         self._sequences = [TokenSequence(row, np.where(np.arange(len(row)) < _PROMPT, IGNORED, row)) for row in rows]
-        self._expected, self.idle_linears = self._run_stock()
+        self._expected = self._run_stock()
 
     def check(self, features: Features) -> None:
         """Raises what the model raises with these features, or `MismatchError`."""
@@ -69,9 +69,8 @@ class Trials:
             skeleton, wiring, lambda logits: logits
         )
 
-    def _run_stock(self) -> tuple[Results, frozenset[str]]:
-        probe, skeleton = self.probe, self.probe.skeleton
-        skeleton.model.config._attn_implementation = "eager"
+    def _run_stock(self) -> Results:
+        probe = self.probe
         hidden: dict[int, Tensor] = {}
 
         def run_layer(index: int, call: Call) -> Any:
@@ -79,22 +78,18 @@ class Trials:
             hidden[index] = leaf_at(result, self.proof.wiring.layers[index].returns[0].path).detach().clone()
             return result
 
-        model = with_replaced(skeleton.model, {skeleton.layers_name: stand_ins(list(skeleton.layers), run_layer)})
-        rows = []
-        with _Taps(probe) as taps:
-            for sequence in self._sequences:
-                ids, predictors = torch.from_numpy(sequence.input_ids), torch.arange(_PROMPT - 1, len(sequence) - 1)
-                logits = model(ids[None], use_cache=False, return_dict=True).logits[0, predictors]
-                log_probs = logits.log_softmax(dim=-1).gather(1, ids[predictors + 1, None])[:, 0]
-                rows.append((self._layer_outputs(hidden, predictors), log_probs))
+        model, rows = probe.model_with(run_layer), []
+        for sequence in self._sequences:
+            ids, predictors = torch.from_numpy(sequence.input_ids), torch.arange(_PROMPT - 1, len(sequence) - 1)
+            logits = model(ids[None], use_cache=False, return_dict=True).logits[0, predictors]
+            log_probs = logits.log_softmax(dim=-1).gather(1, ids[predictors + 1, None])[:, 0]
+            rows.append((self._layer_outputs(hidden, predictors), log_probs))
 
         shared = slice(MIN_SHARED_PREFIX - _PROMPT)
         if _relative_error(rows[0][1][shared], rows[2][1][shared]) > TOLERANCE:
             raise MismatchError("its predictions depend on later tokens, and only causal models are trained")
         outputs = {name: torch.cat([each[name] for each, _ in rows]) for name in rows[0][0]}
-        log_probs = torch.cat([each for _, each in rows])
-        idle = taps.unreached(log_probs)
-        return outputs | self._loss_results(log_probs), idle
+        return outputs | self._loss_results(torch.cat([log_probs for _, log_probs in rows]))
 
     def _run_pipeline(self, features: Features) -> Results:
         probe, skeleton, wiring = self.probe, self.probe.skeleton, self.proof.wiring
@@ -153,41 +148,6 @@ class Trials:
         (gradient,) = torch.autograd.grad(log_probs @ weights, self.probe.embedding.weight)
         # Padding and unused tokens must get no gradient either, so the whole table is compared.
         return {"the log-probability of the tokens": log_probs.detach(), "the gradient of the embedding": gradient}
-
-
-class _Taps:
-    """Adds a zero to the output of each linear module in the sampled layers, to see whether a gradient reaches it."""
-
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-        self._zeros = {
-            module: torch.zeros((), requires_grad=True)
-            for index in set(probe.kinds)
-            for module in probe.skeleton.layers[index].modules()
-            if is_linear(module)
-        }
-
-    def __enter__(self) -> "_Taps":
-        self._hooks = [each.register_forward_hook(lambda m, _, output: output + self._zeros[m]) for each in self._zeros]
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def unreached(self, log_probs: Tensor) -> frozenset[str]:
-        if not self._zeros:
-            return frozenset()
-        skeleton, zeros = self._probe.skeleton, list(self._zeros.values())
-        gradients = torch.autograd.grad(log_probs.sum(), zeros, allow_unused=True, retain_graph=True)
-        idle = {module for module, gradient in zip(self._zeros, gradients, strict=True) if gradient is None}
-        return frozenset(
-            f"{skeleton.layer_name(index)}.{path}"
-            for index, kind in enumerate(self._probe.kinds)
-            for path, module in skeleton.layers[kind].named_modules()
-            # One of a list of experts may just not have been chosen.
-            if module in idle and not any(key.isdigit() for key in path.split("."))
-        )
 
 
 class _RefuseCounting(TorchFunctionMode):

@@ -20,7 +20,7 @@ StandIn = Callable[[int, Call], Any]
 """Is called in place of the decoder layer of that index."""
 
 
-class _Enough(Exception):  # noqa: N818
+class _Enough(Exception):
     """Leaves the model's `forward` once the last layer that matters has been called."""
 
 
