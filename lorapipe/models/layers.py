@@ -99,9 +99,8 @@ class DecoderLayerPipe(nn.Module):
         if prefetch and (hidden := slots[ports.returns[0].slot]).requires_grad:
             hidden.register_hook(lambda _: prefetch())
         if sums is not None:
-            sums = sum(
-                (routing.router_sums(*routing.logits_and_choices(each), batch.multiplicity) for each in routed), sums
-            )
+            for outputs in routed:
+                sums = sums + routing.router_sums(*routing.logits_and_choices(outputs), batch.multiplicity)
         return circuit.pack(self._index + 2, slots, sums, batch)
 
 

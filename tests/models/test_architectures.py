@@ -1,6 +1,5 @@
 """Every family, on three stages with packing and recomputation, against stock Transformers and PEFT."""
 
-import json
 import shutil
 import warnings
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 from lorapipe.models.architectures import ARCHITECTURES
+from tests.support.every_type import save_tiny
 from tests.support.families import FAMILIES, save_family
 from tests.support.oracle import (
     PREFIX,
@@ -71,11 +71,8 @@ def test_a_full_export_has_the_names_on_disk_and_the_trained_loss(family, tmp_pa
     assert run.tensors("final").keys() == run.tensors("original").keys()
 
 
-def test_an_unknown_architecture_is_refused_with_the_known_ones(tmp_path):
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model" / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    config = {"model": tmp_path / "model", "datasets": [{"dataset_path": write_rows(tmp_path / "rows.jsonl", ROWS)}]}
-    run = train(tmp_path, config, check=False)
+def test_a_model_that_cannot_be_trained_exactly_is_refused_with_the_reason(tmp_path):
+    datasets = [{"dataset_path": write_rows(tmp_path / "rows.jsonl", ROWS)}]
+    run = train(tmp_path, {"model": save_tiny(tmp_path / "model", "zamba2"), "datasets": datasets}, check=False)
     assert run.statuses == [2]
-    assert "'gpt2'" in run.output
-    assert "gemma2, gemma3" in run.output
+    assert "of the type 'zamba2', cannot be trained exactly: its layers share weights" in run.output

@@ -74,7 +74,7 @@ def test_recomputation_keeps_only_each_layers_input_and_keeps_it_on_the_host(dev
 def test_a_frozen_embedding_is_out_of_deepspeeds_reach(device, llama):
     frozen = WholeModel(llama, device).layers[0]
     assert not frozen.state_dict()
-    assert frozen.embed.__self__.weight.is_cpu
+    assert frozen.parts.by_name("default")["model.embed_tokens"].table.is_cpu
     assert WholeModel(llama, device, modules_to_save=["embed_tokens"]).layers[0].state_dict()
 
 
@@ -137,7 +137,9 @@ def test_the_head_runs_in_chunks_on_trained_tokens_only(trained, llama, tmp_path
     monkeypatch.setattr(head, "MIN_CHUNK_TOKENS", 20)
     adapter = save_adapter(llama, tmp_path, **trained)
     whole, chunks = WholeModel(llama, init_adapter=adapter), []
-    whole.layers[-1].head.register_forward_hook(lambda _, __, logits: chunks.append(len(logits)))
+    whole.layers[-1].parts.by_name("none")["lm_head"].register_forward_hook(
+        lambda _, __, logits: chunks.append(len(logits))
+    )
     whole.losses(ROWS)
     assert chunks == [20, 20, 9]
     reference = load_model(llama, adapter)

@@ -55,9 +55,9 @@ def test_a_run_that_cannot_fit_is_stopped_unless_the_check_is_off(config, tmp_pa
 def exhaust_the_head():
     from lorapipe.models.layers import HeadPipe
 
-    forward = HeadPipe.forward
+    forward = HeadPipe.forward  # The planner's and the proof's batches have no place in a run.
     HeadPipe.forward = lambda self, inputs, batch: (
-        forward(self, inputs, batch) if inputs[0].is_meta else torch.empty(2**60, dtype=torch.uint8)
+        torch.empty(2**60, dtype=torch.uint8) if batch.place != (0, 0) else forward(self, inputs, batch)
     )
 
 
