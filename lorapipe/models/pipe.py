@@ -191,6 +191,13 @@ class CausalLMPipe:
         return next((size for size in sizes if isinstance(size, int)), 0) or 64
 
     @property
+    def expert_adapter_size(self) -> int:
+        """Parameters in the experts' adapters, if they are new and so take their rank from the config."""
+        experts = tuple(f"{name}." for name in self.skeleton.experts if not self.config.init_adapter)
+        trained = self.trainable.parameters.items()
+        return sum(parameter.numel() for name, parameter in trained if name.startswith(experts) and ".lora_" in name)
+
+    @property
     def packs_rows(self) -> bool:
         return self.features.packing
 

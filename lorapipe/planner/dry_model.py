@@ -1,16 +1,14 @@
 """The model's real layers on the meta device, where they hold no weights and compute nothing but shapes."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import zip_longest
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
-from torch.overrides import TorchFunctionMode
 
 from lorapipe.config import Config
 from lorapipe.core.layout import Layout
@@ -19,12 +17,13 @@ from lorapipe.core.token_batch import TokenBatch, collate
 from lorapipe.distributed.logging_setup import muted
 from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
-from lorapipe.models.ops.attention import Scoring, SpanAttention, flash_can_run
+from lorapipe.models.ops.attention import flash_can_run
 from lorapipe.models.ops.tables import HostTable
 from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight
 from lorapipe.models.quantization.quantizer import hqq_settings
 from lorapipe.models.wiring.calls import leaves
+from lorapipe.planner.dry_ops import DryAttention, DryOps, with_dry_ops
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import BatchShape
@@ -78,7 +77,7 @@ class DryModel:
         if model.features.attention == "spans" and model.attention.use_sdpa:
             has_flash = hardware.has_flash and config.attn_implementation != "sdpa"
             flash = varlen_attn if has_flash and flash_can_run(model.dtype, model.head_size) else None
-            model.attention = _FusedAttention(flash=flash, is_gpu=hardware.is_gpu)
+            model.attention = DryAttention(flash=flash, is_gpu=hardware.is_gpu)
         self.model = model
         self.speeds = hardware.speeds(model.dtype)
         self.layer_count = model.skeleton.layer_count
@@ -123,7 +122,7 @@ class DryModel:
         blanks, wiring = model.empty_activations(index, batch), model.proof.wiring
         # What the layer only hands on is counted with the last layer that reads it.
         handed_on = [wiring.slots[slot].last_reader > index for slot in wiring.entering(index)]
-        with torch.set_grad_enabled(trains), Trace(self.speeds, batch.spans) as trace, _FusedSdpa():
+        with torch.set_grad_enabled(trains), Trace(self.speeds, batch.spans) as trace:
             # Autograd would keep a leaf alive, where the input of a layer in the middle of a stage may be freed.
             anchor = _ANCHOR if index > self.first_trainable_layer and trains else None
             inputs = tuple(
@@ -131,7 +130,7 @@ class DryModel:
                 for blank, is_handed_on in zip_longest(blanks, handed_on)
             )
             trace.lap()
-            outputs = runner(layer, index, inputs, batch)
+            outputs = runner(with_dry_ops(layer), index, inputs, batch)
             if isinstance(outputs, Predictions):
                 outputs = (outputs.log_probs, *(outputs.balancing_losses or ()))
             loss = _Sink.apply(*outputs)
@@ -147,7 +146,8 @@ class DryModel:
         model = self.model
         micro_batch = replace(shape.micro_batch(), window=model.config.attention_window())
         batch = collate(micro_batch, META, packed=model.packs_rows, share_prefixes=shape.shared > 0)
-        batch = model.with_layer_arguments(batch)
+        with DryOps():
+            batch = model.with_layer_arguments(batch)
         arguments = set(leaves(batch.layer_arguments).values()) - {batch.position_ids}
         hidden = max(_bytes(model.empty_activations(index, batch)) for index in range(self.layer_count + 2))
         indices = [value for value in (*batch, *batch.spans) if isinstance(value, Tensor) and value.is_meta]
@@ -165,38 +165,6 @@ class DryModel:
             stored_as = quantizer.applies_to(origin), hqq and str(hqq_settings(hqq, origin))
             parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as))
         return tuple(parts), model.proof.layer_kinds[index - 1], index >= first, index > first
-
-
-@dataclass(frozen=True)
-class _FusedAttention(SpanAttention):
-    """On the meta device SDPA falls back to whole score matrices, which neither a CPU nor a GPU makes."""
-
-    is_gpu: bool = False
-
-    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
-        if self.is_gpu:
-            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        elif scoring.dropout:
-            return super().sdpa(query, key, value, scoring, mask)
-        bias = None if mask is None else mask.to(query.dtype)
-        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return fused(query, key, value, is_causal=mask is None, attn_mask=bias)[0]
-
-
-class _FusedSdpa(TorchFunctionMode):
-    """The same for a model that attends through Transformers' SDPA."""
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is not F.scaled_dot_product_attention or kwargs.get("dropout_p"):
-            return function(*args, **kwargs)
-        (query, key, value), mask = args[:3], kwargs.get("attn_mask")
-        bias = None if mask is None else mask.detach().to(query.dtype)
-        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        if value.shape[-1] == query.shape[-1]:
-            return fused(query, key, value, is_causal=mask is None, attn_mask=bias)[0]
-        padded = F.pad(value, (0, query.shape[-1] - value.shape[-1]))
-        return fused(query, key, padded, is_causal=mask is None, attn_mask=bias)[0][..., : value.shape[-1]]
 
 
 _ANCHOR = torch.empty(0, device=META, requires_grad=True)

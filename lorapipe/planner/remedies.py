@@ -16,7 +16,7 @@ Keys = dict[str, Any]
 Ladder = list[Keys]
 """One kind of change, from its mildest form to its strongest."""
 
-CHANGES_NUMBERS = ("optimizer.type", "load_in_4bit")
+CHANGES_NUMBERS = ("optimizer.type", "load_in_4bit", "expert_lora_rank")
 """The other changes leave the training as it is, but for rounding and how rows fall into steps."""
 MOST_REMEDIES = 4
 LENGTH_TRIALS, LENGTH_TOLERANCE = 8, 0.02
@@ -86,6 +86,9 @@ def _ladders(planner: Planner, plan: Plan) -> Iterator[Ladder]:
     if is_plain_optimizer:
         # Sharding costs nothing, so it comes before eight bits; the two cannot be combined.
         yield [*[{"zero_stage": 1}] * (costs.replicas > 1), {"optimizer.type": "adamw8bit"}]
+    if costs.dry.model.expert_adapter_size:
+        rank = config.expert_lora_rank or config.lora_rank
+        yield [{"expert_lora_rank": lower} for lower in sorted({rank // 4, 0}, reverse=True)]
     if not config.full_fine_tune and config.zero_stage < 3:
         yield [{"offload_mlp_to_cpu": True}] * (is_gpu and config.offload_mlp_to_cpu is not True)
         yield [{"load_in_4bit": True}] * (not costs.dry.model.quantization.is_on and not config.quantization.bnb)

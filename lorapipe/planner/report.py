@@ -118,6 +118,7 @@ class Report:
         plan, speeds = self.plan, self.plan.costs.dry.speeds
         if plan.costs.devices[0].is_gpu:
             yield f"Host memory: {show_bytes(plan.host_bytes)} of tensors, over all ranks."
+        yield from self._expert_adapters()
         yield f"Idle share of the pipeline: {_mean_idle_share(plan):.0%}, simulated."
         context = getattr(plan.costs.dry.model.text_config, "max_position_embeddings", None)
         is_context = ", the model's whole context" * (self.longest_sequence == context)
@@ -129,6 +130,14 @@ class Report:
             f"{speeds.operations / 1e12:g} TFLOP/s, reads its memory at {speeds.memory / 1e9:g} GB/s and sends "
             f"{speeds.link / 1e9:g} GB/s."
         )
+
+    def _expert_adapters(self) -> Iterator[str]:
+        model = self.plan.costs.dry.model
+        if model.config.expert_lora_rank is None and (count := model.expert_adapter_size):
+            yield (
+                f"The experts' adapters have {count:,} parameters. Set expert_lora_rank to make them smaller, or to 0 "
+                "to leave the experts without."
+            )
 
     def verdict(self) -> Iterator[str]:
         plan, longest = self.plan, self.longest_sequence

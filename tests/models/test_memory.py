@@ -137,9 +137,8 @@ def test_the_head_runs_in_chunks_on_trained_tokens_only(trained, llama, tmp_path
     monkeypatch.setattr(head, "MIN_CHUNK_TOKENS", 20)
     adapter = save_adapter(llama, tmp_path, **trained)
     whole, chunks = WholeModel(llama, init_adapter=adapter), []
-    whole.layers[-1].parts.by_name("none")["lm_head"].register_forward_hook(
-        lambda _, __, logits: chunks.append(len(logits))
-    )
+    lm_head = whole.layers[-1].parts.by_name("default")["lm_head"]
+    lm_head.register_forward_hook(lambda _, __, logits: chunks.append(len(logits)))
     whole.losses(ROWS)
     assert chunks == [20, 20, 9]
     reference = load_model(llama, adapter)

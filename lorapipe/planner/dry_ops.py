@@ -1,0 +1,56 @@
+"""Stand-ins for the operations that behave otherwise on the meta device than on a real one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lorapipe.models.ops.attention import Scoring, SpanAttention
+from lorapipe.models.views import view
+
+
+@dataclass(frozen=True)
+class DryAttention(SpanAttention):
+    is_gpu: bool = False
+
+    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
+        if self.is_gpu:
+            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        elif scoring.dropout:
+            return super().sdpa(query, key, value, scoring, mask)
+        return _fused_sdpa(query, key, value, mask)
+
+
+class DryOps(TorchFunctionMode):
+    """For Transformers' own code. Where it asks whether a mask can be spared, the answer is no."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (Tensor.__bool__, Tensor.__contains__) and args[0].is_meta:
+            return False
+        if function is F.scaled_dot_product_attention and not kwargs.get("dropout_p"):
+            return _fused_sdpa(args[0], args[1], args[2], kwargs.get("attn_mask"))
+        return function(*args, **kwargs)
+
+
+def with_dry_ops(layer: nn.Module) -> nn.Module:
+    """Inside the layer's call, because a recomputation does not run under the modes that were on before."""
+
+    def forward(*args: Any) -> Any:
+        with DryOps():
+            return layer(*args)
+
+    return view(layer, forward=forward)
+
+
+def _fused_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """On the meta device SDPA falls back to whole score matrices, which neither a CPU nor a GPU makes."""
+    bias, size = None if mask is None else mask.detach().to(query.dtype), value.shape[-1]
+    if size != query.shape[-1]:
+        value = F.pad(value, (0, query.shape[-1] - size))
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return fused(query, key, value, is_causal=mask is None, attn_mask=bias)[0][..., :size]
