@@ -13,6 +13,7 @@ from lorapipe.errors import UserError
 from lorapipe.models.export import TRAINED_BASE
 from lorapipe.models.io.weights import PretrainedWeights
 from lorapipe.models.quantization.quantizer import Quantizer
+from lorapipe.models.quantization.saved import pop_saved_quantization, stored_format
 from lorapipe.models.skeleton import PROJECTIONS, Skeleton, is_experts
 
 
@@ -23,25 +24,29 @@ class Base:
             self.config = read_model_config(location, revision)
         except UserError as error:
             raise UserError(f"Cannot open the base model. If it has moved, name it with --base.\n{error}") from error
-        method = (vars(self.config).pop("quantization_config", None) or {}).get("quant_method", "bitsandbytes")
-        if method not in ("bitsandbytes", "mxfp4"):
-            raise UserError(
-                f"{location} was quantized with {method}, which lorapipe cannot read. "
-                "Name the original weights with --base."
-            )
-        self.dtype: torch.dtype = self.config.dtype or torch.float32
+        saved_quantization = pop_saved_quantization(self.config)
+        self.is_packed = stored_format(location, saved_quantization) is not None
+        # GPT-OSS's config names no dtype, and float32 would double the merged model.
+        packed_dtype = self.config.get_text_config().dtype or torch.bfloat16
+        self.dtype: torch.dtype = self.config.dtype or (packed_dtype if self.is_packed else torch.float32)
         try:
             self.skeleton = Skeleton(self.config, self.dtype)
         except ValueError as error:
             raise UserError(f"{location} is not a causal language model that Transformers knows.") from error
-        self._source = PretrainedWeights(self.skeleton.model, location, revision)
-        self._source.check(self.skeleton.model.state_dict())
-        self.is_quantized = self._source.is_quantized
+        self.source = PretrainedWeights(self.skeleton.model, location, revision, saved_quantization)
+        self.source.check(self.skeleton.model.state_dict())
+        self.is_quantized = self.source.is_quantized
 
-    def read(self, name: str) -> Tensor:
-        tensor = self._source.read(name)
+    def read(self, name: str) -> tuple[Tensor, torch.dtype]:
+        """The weight, and the dtype that it has in an unquantized copy of the model."""
+        # float32 holds a packed weight's values, so that adding the adapter rounds them only once.
+        tensor = self.source.read(name, torch.float32)
+        if self.source.is_packed(name):
+            return tensor, self.dtype
         # bitsandbytes expands eight bits to float32, whatever the model's dtype.
-        return tensor.to(self.dtype) if self.is_quantized and tensor.ndim > 1 else tensor
+        if self.is_quantized and tensor.ndim > 1 and tensor.is_floating_point():
+            tensor = tensor.to(self.dtype)
+        return tensor, tensor.dtype
 
     def under_adapter(self, name: str, weight: Tensor) -> Tensor:
         """What the adapter is added to, given the weight as it was read."""
@@ -59,7 +64,7 @@ class DequantizedBase(Base):
                 f"--dequantized: {adapter_folder} has no {TRAINED_BASE} that says how its base was quantized. Save the "
                 "quantized model with Transformers, name that with --base, and drop the flag."
             )
-        if not keys.is_quantized:
+        if not (keys.is_quantized or self.is_packed):
             raise UserError(f"--dequantized: {adapter_folder} was trained without quantization. Drop the flag.")
         self._trained_dtype = getattr(torch, keys.model_weight_dtype or "float32")
         # On the kind of device that training would choose, since HQQ's search ends elsewhere on a CPU than on a GPU.
@@ -71,7 +76,7 @@ class DequantizedBase(Base):
         module = self.skeleton.model.get_submodule(module_name)
         if not self.skeleton.is_text(name) or not weight.is_floating_point():
             return weight
-        # Training quantizes the experts even of a model that was saved quantized, and nothing else of it.
+        # Training quantizes the experts even of a model that bitsandbytes saved, and nothing else of it.
         if is_experts(module) and leaf in PROJECTIONS:
             matrices = weight.mT if module.is_transposed else weight
             seen = torch.stack([self._round_trip(name, matrix) for matrix in matrices])

@@ -93,12 +93,21 @@ class MergedWeights:
         aliases: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in base.skeleton.model.state_dict(keep_vars=True).items():
             aliases[tensor].append(name)
-        self._aliases = list(aliases.values())
+        # Transformers splits some tensors as it loads them, and can join them again only if it gets all of the parts.
+        self._groups: dict[str, list[list[str]]] = defaultdict(list)
+        for names in aliases.values():
+            self._groups[base.source.origin(names[0]).name].append(names)
         self._check_vocabulary()
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        for names in track(self._aliases, "Merging", console=console, transient=True, disable=not console.is_terminal):
-            yield from revert_weight_conversion(self.base.skeleton.model, self._merge_tied(*names)).items()
+        groups = self._groups.values()
+        for group in track(groups, "Merging", console=console, transient=True, disable=not console.is_terminal):
+            yield from revert_weight_conversion(self.base.skeleton.model, self._merge_group(group)).items()
+        for key, tensor in self.base.source.extra_tensors():
+            yield key, tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor
+
+    def _merge_group(self, group: list[list[str]]) -> dict[str, Tensor]:
+        return {name: tensor for names in group for name, tensor in self._merge_tied(*names).items()}
 
     def _merge_tied(self, name: str, *tied_names: str) -> dict[str, Tensor]:
         merged = {name: self._merge(name)}
@@ -110,8 +119,8 @@ class MergedWeights:
         return merged
 
     def _merge(self, name: str) -> Tensor:
-        weight = self.base.read(name)
-        dtype = self._dtype if self._dtype and weight.is_floating_point() else weight.dtype
+        weight, own_dtype = self.base.read(name)
+        dtype = self._dtype if self._dtype and weight.is_floating_point() else own_dtype
         whole = self.adapter.replacements.get(name)
         weight = self.base.under_adapter(name, weight) if whole is None else whole
         delta = self.adapter.deltas.get(name)

@@ -16,6 +16,7 @@ from lorapipe.core.atomic import read_json, to_json
 from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
 from lorapipe.merge.base import Base
+from lorapipe.models.quantization.saved import pop_saved_quantization
 from lorapipe.saver.exports import with_dtype
 from lorapipe.saver.model_card import card_opening
 
@@ -39,7 +40,7 @@ def trained_config(adapter_folder: Path, base: Base) -> PreTrainedConfig:
     config = copy.deepcopy(base.config)
     if (adapter_folder / "config.json").is_file():
         own = read_model_config(str(adapter_folder))
-        vars(own).pop("quantization_config", None)
+        pop_saved_quantization(own)
         if own.model_type == config.model_type:
             config = own
         elif own.model_type == config.get_text_config().model_type:

@@ -45,6 +45,7 @@ class ModelExport:
         for weights in (self._trained_weights(), self._frozen_weights()):
             for name, tensor in weights:
                 yield from revert_weight_conversion(self._model.skeleton.model, {name: tensor}).items()
+        yield from self._model.source.extra_tensors(self._ranks.rank, self._ranks.world_size)
 
     def write_configs(self, folder: Path) -> None:
         config, lora_config = self._model.config, self._model.trainable.lora_config

@@ -21,6 +21,8 @@ def model_fingerprint(model: CausalLMPipe) -> str:
         [_files(Path(folder)) for folder in (config.model, config.init_adapter) if folder],
         config.objective.logit_scale,
     ]
+    if saved := model.source.saved_quantization:
+        facts.append(saved)
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 
 

@@ -22,7 +22,7 @@ from lorapipe.models.lora.trainable import mark_trainable
 from lorapipe.models.ops import attention, fused, routing
 from lorapipe.models.ops.rope import Rope, apply_context_keys
 from lorapipe.models.quantization.quantizer import Quantizer
-from lorapipe.models.quantization.saved import quantization_for
+from lorapipe.models.quantization.saved import pop_saved_quantization, quantization_for
 from lorapipe.models.skeleton import Skeleton
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class CausalLMPipe:
         self._special_tokens = dict(special_tokens or {})
 
         model_config = copy.deepcopy(model_config)
-        saved_quantization = vars(model_config).pop("quantization_config", None)
+        saved_quantization = pop_saved_quantization(model_config)
         self.quantization = quantization_for(config, saved_quantization)
         apply_context_keys(model_config.get_text_config(), config)
         self.skeleton = Skeleton(model_config, self.dtype)

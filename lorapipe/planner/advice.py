@@ -89,6 +89,7 @@ def _digest(config: Config, model: CausalLMPipe, data: PreparedData, hardware: H
         model.exported_config.to_json_string(use_diff=False),
         type(model),
         model.quantization,
+        model.source.saved_quantization,
         [(name, parameter.shape) for name, parameter in model.trainable.parameters.items()],
         [rows.facts("digest").tobytes() for rows in data.evals.values()],
         data.fingerprint,

@@ -149,7 +149,8 @@ class DryModel:
         for name, parameter in model.skeleton.decoder.layers[index - 1].named_parameters():
             origin = model.trainable.origins.get(parameter, "").removesuffix(".weight")
             stored_as = quantizer.applies_to(origin), hqq and str(hqq_settings(hqq, origin))
-            parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as))
+            packed = origin and model.source.packed_bytes(model.trainable.origins[parameter])
+            parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as, packed))
         layer_types = getattr(model.text_config, "layer_types", None)
         return tuple(parts), layer_types and layer_types[index - 1], index >= first, index > first
 

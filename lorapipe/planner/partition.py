@@ -102,9 +102,11 @@ def _layer_bytes(model: CausalLMPipe) -> list[float]:
     sizes = [0.0] * (skeleton.layer_count + 2)
     for name, parameter in skeleton.model.named_parameters(remove_duplicate=False):
         if skeleton.is_text(name):
-            is_quantized = skeleton.layer_of(name) is not None and not parameter.requires_grad
-            width = bits / 8 if bits and is_quantized else model.dtype.itemsize
-            sizes[model.layer_index(name)] += parameter.numel() * width
+            size: float = parameter.numel() * model.dtype.itemsize
+            if skeleton.layer_of(name) is not None and not parameter.requires_grad:
+                packed = model.source.packed_bytes(model.trainable.origins[parameter])
+                size = parameter.numel() * bits / 8 if bits else packed or size
+            sizes[model.layer_index(name)] += size
     if model.first_trainable_layer > 0 and model.device.type == "cuda":
         sizes[0] = 0  # A frozen embedding stays on the host.
     return sizes

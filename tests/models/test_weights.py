@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from lorapipe.errors import UserError
 from lorapipe.models import open_model
-from lorapipe.models.io.weights import PretrainedWeights
+from lorapipe.models.io.tensor_files import TensorFiles
 from tests.support.families import FAMILIES, save_family
 from tests.support.in_process import WholeModel, make_config
 from tests.support.oracle import load_model, make_rows, token_losses
@@ -40,8 +40,8 @@ def edit_json(path, change):
 
 
 def test_a_layer_reads_its_own_tensors_and_no_others(llama, monkeypatch):
-    keys, read_key = [], PretrainedWeights._read_key
-    monkeypatch.setattr(PretrainedWeights, "_read_key", lambda source, key: keys.append(key) or read_key(source, key))
+    keys, read_key = [], TensorFiles.read
+    monkeypatch.setattr(TensorFiles, "read", lambda files, key: keys.append(key) or read_key(files, key))
     model = open_model(make_config(llama, load_in_4bit=True), CPU)
     assert keys == []
     model.build_layer(3)

@@ -21,6 +21,8 @@ class MatrixLoader:
         module_name = name.removesuffix(".weight")
         if parts := self._source.read_quantized(name):
             return self._quantizer.adopt(parts)
+        if packed := self._source.read_packed(name, is_transposed=is_transposed):
+            return self._place(module_name, packed[0])
         is_quantized = self._quantizer.applies_to(module_name) and not self._source.is_quantized
         if not is_quantized and not is_offloaded:
             return None
@@ -31,8 +33,17 @@ class MatrixLoader:
 
     def experts(self, name: str, *, is_transposed: bool, is_offloaded: bool) -> Iterator[FrozenWeight] | nn.Parameter:
         """One matrix for each expert, made when it is asked for; or one parameter, if they are plain and stay put."""
+        if packed := self._source.read_packed(name, is_transposed=is_transposed):
+            return (self._place(name, matrix) for matrix in packed)
         matrices = self._source.read(name).mT if is_transposed else self._source.read(name)
         if not is_offloaded and not self._quantizer.applies_to(name):
             placed = matrices.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
             return nn.Parameter(placed, requires_grad=False)
         return (self._quantizer.quantize(name, matrix) for matrix in matrices)
+
+    def _place(self, module_name: str, packed: FrozenWeight) -> FrozenWeight:
+        """On the device as it is stored, unless the config asks for another quantization."""
+        placed = packed.moved(lambda part: part.to(self._device, copy=True, memory_format=torch.contiguous_format))
+        if self._quantizer.applies_to(module_name):
+            return self._quantizer.quantize(module_name, placed.dequantize())
+        return placed

@@ -1,43 +1,63 @@
 """Where a model's weights come from, one tensor at a time, by their names in memory."""
 
 import copy
-import json
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache, partial
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import bitsandbytes as bnb
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from lorapipe.config import Config
-from lorapipe.core.pretrained import find_commit, find_model_file
 from lorapipe.core.seeds import derive_seed
-from lorapipe.errors import UserError
+from lorapipe.models.io.conversions import Conversions, Origin
+from lorapipe.models.io.stored_tensors import StoredTensors
+from lorapipe.models.io.tensor_files import TensorFiles
+from lorapipe.models.quantization.formats.base import PackedTensor
+from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight, transposed
+from lorapipe.models.quantization.saved import stays_packed, stored_format
 
-_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_STALE_BUFFERS = (".inv_freq", ".masked_bias")
+"""Old checkpoints hold these constants, which models now compute."""
 
 
 class WeightSource:
     """Uninitialized tensors of the right shapes on the meta device, for a dry run; and the base of the real sources."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        location: str = "",
+        saved_quantization: dict[str, Any] | None = None,
+        *,
+        keeps_packed: bool = True,
+    ) -> None:
         """`model` is the skeleton before any adapter or new token has changed it."""
-        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self.saved_quantization = saved_quantization
+        self._format, self._keeps_packed = stored_format(location, saved_quantization), keeps_packed
+        self._dtype: torch.dtype = model.dtype
+        self._blanks = {name: torch.empty_like(tensor, device="meta") for name, tensor in model.state_dict().items()}
+        self._conversions = Conversions(model)
         tied: dict[Tensor, list[str]] = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             tied[parameter].append(name)
         self._tied_names = {name: names for names in tied.values() for name in names}
 
     def read(self, name: str) -> Tensor:
-        return torch.empty(self._shapes[name], device="meta")
+        """A tensor that is stored quantized comes expanded."""
+        return torch.empty_like(self._blanks[name])
+
+    def read_packed(self, name: str, *, is_transposed: bool) -> list[FrozenWeight] | None:
+        """A matrix, or each of a stack, as [outputs, inputs] in the checkpoint's format; None if it is to be plain."""
+        return self._emulate(name, is_transposed)
+
+    def packed_bytes(self, name: str) -> int | None:
+        """What the `quantization_config` says that a weight takes, with no file read; None if it is to be plain."""
+        matrices = self._emulate(name, is_transposed=False)
+        return len(matrices) * matrices[0].nbytes if matrices else None
 
     def read_quantized(self, name: str) -> dict[str, Tensor] | None:
         """The parts of a matrix that was saved quantized by bitsandbytes, by suffix."""
@@ -45,10 +65,24 @@ class WeightSource:
 
     @property
     def is_quantized(self) -> bool:
+        """By bitsandbytes."""
         return False
 
     def check(self, names: Iterable[str]) -> None:
         """Refuse a source that cannot give all of these."""
+
+    def extra_tensors(self, start: int = 0, step: int = 1) -> Iterator[tuple[str, Tensor]]:
+        """Those on disk that the model has no place for, expanded, under their own keys. Ranks can take turns."""
+        return iter(())
+
+    def _emulate(self, name: str, is_transposed: bool) -> list[FrozenWeight] | None:
+        shape, is_stack = self._blanks[name].shape, not name.endswith(".weight")
+        if not (self._format and self._keeps_packed) or len(shape) != 2 + is_stack:
+            return None
+        modules = [key.removesuffix(".weight") for key in (self._conversions.usual_key(name), name)]
+        sides = shape[:-3:-1] if is_transposed else shape[-2:]
+        matrix = self._format.emulate(modules, sides, self._dtype, is_expert=is_stack)
+        return [matrix] * (shape[0] if is_stack else 1) if matrix else None
 
 
 class RandomWeights(WeightSource):
@@ -71,138 +105,118 @@ class RandomWeights(WeightSource):
 
 
 class PretrainedWeights(WeightSource):
-    """Safetensors files. A Hub model's shards are downloaded only by the ranks that read them."""
+    """Safetensors files."""
 
-    def __init__(self, model: PreTrainedModel, location: str, revision: str | None) -> None:
-        super().__init__(model)
-        self._model, self._location = model, location
-        # All shards come from one commit, and the Hub is asked for each only once.
-        self._find = cache(partial(find_model_file, location, revision=find_commit(location, revision)))
-        self._files = self._read_index()
-        self._quant_state_keys = _quantization_state_keys(self._files)
-        self._converters: dict[str, WeightConverter] = {}
-        self._keys: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        self._map_names(model)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        location: str,
+        revision: str | None,
+        saved_quantization: dict[str, Any] | None = None,
+        *,
+        keeps_packed: bool = True,
+    ) -> None:
+        super().__init__(model, location, saved_quantization, keeps_packed=keeps_packed)
+        self._files = TensorFiles(location, revision)
+        self._stored = StoredTensors(self._files, self._format, self._blanks)
+        self._origins, self._extra_keys = self._conversions.find_origins(self._stored.keys)
+        self._stored.refuse_unknown_parts(self._stored.keys - set(self._extra_keys), self._extra_keys)
 
-    def read(self, name: str) -> Tensor:
-        name = self._stored_name(name)
-        (key, pattern), *_ = keys = self._keys[name]
-        if pattern is None:
-            tensor = self._read_dequantized(key)
-        else:
-            converter = copy.deepcopy(self._converters[pattern])
-            for key, pattern in keys:
-                converter.add_tensor(name, key, pattern, self._read_dequantized(key))
-            try:
-                tensor = converter.convert(name, model=self._model, config=self._model.config)[name]
-            except (RuntimeError, KeyError, ValueError) as error:
-                raise self._error(f"the {len(keys)} tensors that make up {name} do not fit together") from error
-        if tensor.shape != self._shapes[name]:
-            shapes = f"{list(tensor.shape)} on disk, where config.json says {list(self._shapes[name])}"
-            raise self._error(f"{name} has the shape {shapes}")
+    def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        """`dtype` is what a packed tensor is expanded to, by default the model's. Any other keeps its own."""
+        name, dtype = self._stored_name(name), dtype or self._dtype
+        if packed := self._find_packed(name, dtype):
+            return packed.expand(dtype)
+        with self._assembling(name) as origin:
+            tensor = self._conversions.convert(name, origin, partial(self._read_part, name, dtype))
+        self._check_shape(name, tensor.shape)
         return tensor
 
+    def read_packed(self, name: str, *, is_transposed: bool) -> list[FrozenWeight] | None:
+        packed = self._find_packed(self._stored_name(name), self._dtype) if self._keeps_packed else None
+        if packed is None:
+            return None
+        return [transposed(matrix) for matrix in packed.matrices] if is_transposed else packed.matrices
+
+    def is_packed(self, name: str) -> bool:
+        return any(map(self._stored.is_packed, self.origin(name).keys))
+
+    def origin(self, name: str) -> Origin:
+        return self._origins[self._stored_name(name)]
+
     def read_quantized(self, name: str) -> dict[str, Tensor] | None:
-        key, pattern = self._keys[self._stored_name(name)][0]
-        return self._read_parts(key) if pattern is None and key in self._quant_state_keys else None
+        origin = self.origin(name)
+        return None if origin.converter else self._stored.read_bnb(origin.keys[0])
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self._quant_state_keys)
+        return self._stored.has_bnb_weights
 
     def check(self, names: Iterable[str]) -> None:
-        missing = [name for name in names if self._stored_name(name) not in self._keys]
+        missing = [name for name in names if self._stored_name(name) not in self._origins]
         if missing:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-            raise self._error(f"its weights lack {', '.join(missing[:3])}{more}")
-        if Path(self._location).is_dir():
-            for file in sorted(set(self._files.values())):
-                self._open(file)
+            raise self._files.error(f"its weights lack {', '.join(missing[:3])}{more}")
+        self._files.check()
 
-    def _read_index(self) -> dict[str, str]:
-        if self._find(_SINGLE_FILE):
-            return dict.fromkeys(self._open(_SINGLE_FILE).keys(), _SINGLE_FILE)
-        index = self._find(_INDEX)
-        if index is None:
-            raise UserError(
-                f"model = '{self._location}' has neither {_SINGLE_FILE} nor {_INDEX}. Only safetensors weights are "
-                "read: load others with Transformers and call save_pretrained."
-            )
-        try:
-            return json.loads(index.read_bytes())["weight_map"]
-        except (ValueError, KeyError) as error:
-            raise self._error(f"{_INDEX} is not a valid index") from error
-
-    def _map_names(self, model: PreTrainedModel) -> None:
-        """Transformers renames some tensors as it loads them, and joins the experts' matrices."""
-        transforms = get_model_conversion_mapping(model)
-        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        helpers = {key for parts in self._quant_state_keys.values() for key in parts.values()}
-        keys = {key.removesuffix("_blocks") for key in self._files.keys() - helpers}
-        for key in sorted(keys, key=dot_natural_key):
-            if key in self._shapes:
-                self._keys[key].append((key, None))
-            else:
-                name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, self._shapes)
-                self._keys[name].append((key, pattern))
+    def extra_tensors(self, start: int = 0, step: int = 1) -> Iterator[tuple[str, Tensor]]:
+        for key in [key for key in self._extra_keys if not key.endswith(_STALE_BUFFERS)][start::step]:
+            tensor = self._stored.read(key, self._dtype)
+            # bitsandbytes expands eight bits to float32, whatever the model's dtype.
+            yield key, tensor.to(self._dtype) if self._stored.is_bnb(key) else tensor
 
     def _stored_name(self, name: str) -> str:
         """A tied weight is on disk under one of its names."""
-        return next((alias for alias in self._tied_names.get(name, []) if alias in self._keys), name)
+        return next((alias for alias in self._tied_names.get(name, []) if alias in self._origins), name)
 
-    def _read_dequantized(self, key: str) -> Tensor:
-        if f"{key}_blocks" in self._files:
-            return convert_moe_packed_tensors(self._read_key(f"{key}_blocks"), self._read_key(f"{key}_scales"))
-        if key not in self._quant_state_keys:
-            return self._read_key(key)
-        parts = self._read_parts(key)
-        stored = parts.pop("weight")
-        if "SCB" in parts:
-            return bnb.functional.int8_vectorwise_dequant(stored, parts["SCB"])
-        state = bnb.functional.QuantState.from_dict(parts, device=stored.device)
-        return bnb.functional.dequantize_4bit(stored, state)
+    def _find_packed(self, name: str, dtype: torch.dtype) -> PackedTensor | None:
+        if not self.is_packed(name):
+            return None
+        with self._assembling(name) as origin:
+            packed = self._conversions.convert_packed(name, origin, partial(self._read_packed_part, name, dtype))
+        if packed:
+            self._check_shape(name, packed.shape)
+        return packed
 
-    def _read_parts(self, key: str) -> dict[str, Tensor]:
-        return {suffix: self._read_key(part) for suffix, part in {"weight": key, **self._quant_state_keys[key]}.items()}
+    def _read_part(self, name: str, dtype: torch.dtype, key: str) -> Tensor:
+        tensor = self._stored.read(key, dtype, [name.removesuffix(".weight")])
+        if self._blanks[name].is_floating_point():
+            self._stored.require_scaled(key, tensor)
+        return tensor
 
-    def _read_key(self, key: str) -> Tensor:
+    def _read_packed_part(self, name: str, dtype: torch.dtype, key: str) -> PackedTensor:
+        if self._stored.is_packed(key):
+            return self._stored.read_packed(key, dtype, [name.removesuffix(".weight")])
+        # The maker left this expert, or this projection, unquantized.
+        tensor = self._read_part(name, dtype, key).to(dtype)
+        return PackedTensor(list(map(PlainWeight, tensor.view(-1, *tensor.shape[-2:]))), tensor.ndim == 3)
+
+    @contextmanager
+    def _assembling(self, name: str) -> Iterator[Origin]:
+        origin = self._origins[name]
         try:
-            return self._open(self._files[key]).get_tensor(key)
-        except SafetensorError as error:
-            raise self._error(f"{self._files[key]} lacks {key}, which the index puts there") from error
+            yield origin
+        except (RuntimeError, KeyError, ValueError) as error:
+            if origin.converter is None:
+                raise
+            raise self._files.error(
+                f"the {len(origin.keys)} tensors that make up {name} do not fit together"
+            ) from error
 
-    def _open(self, file: str) -> Any:
-        path = self._find(file)
-        if path is None:
-            raise self._error(f"the shard {file} is missing")
-        try:
-            return safe_open(path, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise self._error(f"{file} is cut off or damaged ({error})") from error
-
-    def _error(self, fault: str) -> UserError:
-        return UserError(f"model = '{self._location}': {fault}. Download or copy the model again.")
+    def _check_shape(self, name: str, shape: torch.Size) -> None:
+        if shape != (expected := self._blanks[name].shape):
+            raise self._files.error(
+                f"{name} has the shape {list(shape)} on disk, where config.json says {list(expected)}"
+            )
 
 
 def open_weights(
     config: Config, model: PreTrainedModel, device: torch.device, saved_quantization: dict[str, Any] | None
 ) -> WeightSource:
     if device.type == "meta":
-        return WeightSource(model)
+        return WeightSource(model, config.model, saved_quantization, keeps_packed=stays_packed(config))
     if config.from_scratch:
         return RandomWeights(model, config.seed)
-    return PretrainedWeights(model, config.model, config.revision)
-
-
-def _quantization_state_keys(keys: Iterable[str]) -> dict[str, dict[str, str]]:
-    """For each matrix that bitsandbytes saved quantized, the keys of its scales and settings, by suffix."""
-    state_keys: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in keys:
-        module, separator, suffix = key.partition(".weight.")
-        if not separator and key.endswith(".SCB"):
-            module, separator, suffix = key.rpartition(".")
-        if separator:
-            state_keys[f"{module}.weight"][suffix] = key
-    return dict(state_keys)
+    return PretrainedWeights(
+        model, config.model, config.revision, saved_quantization, keeps_packed=stays_packed(config)
+    )

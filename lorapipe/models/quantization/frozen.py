@@ -43,6 +43,17 @@ class FrozenWeight(ABC):
         weight = self.dequantize()
         return (gradient.to(weight.dtype) @ weight).to(gradient.dtype)
 
+    @property
+    def nbytes(self) -> int:
+        sizes = []
+
+        def count(tensor: Tensor) -> Tensor:
+            sizes.append(tensor.nbytes)
+            return tensor
+
+        self.moved(count)
+        return sum(sizes)
+
 
 @dataclass(frozen=True)
 class PlainWeight(FrozenWeight):
@@ -123,3 +134,39 @@ class HqqWeight(FrozenWeight):
     def moved(self, move: Move) -> Self:
         meta = self.meta | {name: move(self.meta[name]) for name in ("scale", "zero")}
         return replace(self, packed=move(self.packed), meta=meta)
+
+
+@dataclass(frozen=True)
+class JoinedWeight(FrozenWeight):
+    """Matrices with their outputs end to end, each with its own scales, like an expert's gate and up projections."""
+
+    parts: tuple[FrozenWeight, ...]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]))
+
+    def dequantize(self) -> Tensor:
+        return torch.cat([part.dequantize() for part in self.parts])
+
+    def moved(self, move: Move) -> Self:
+        return replace(self, parts=tuple(part.moved(move) for part in self.parts))
+
+
+@dataclass(frozen=True)
+class TransposedWeight(FrozenWeight):
+    original: FrozenWeight
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.original.shape[::-1]
+
+    def dequantize(self) -> Tensor:
+        return self.original.dequantize().mT
+
+    def moved(self, move: Move) -> Self:
+        return replace(self, original=self.original.moved(move))
+
+
+def transposed(weight: FrozenWeight) -> FrozenWeight:
+    return weight.original if isinstance(weight, TransposedWeight) else TransposedWeight(weight)

@@ -1,0 +1,1 @@
+"""The quantized formats that checkpoints are published in, each read by its own library."""

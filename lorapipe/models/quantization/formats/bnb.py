@@ -1,0 +1,28 @@
+"""Matrices that bitsandbytes saved. `Quantizer.adopt` holds them as it would its own."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import bitsandbytes as bnb
+from torch import Tensor
+
+
+def find_parts(keys: Iterable[str]) -> dict[str, dict[str, str]]:
+    """For each quantized matrix, its own key and those of its scales and settings, by suffix."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        module, separator, suffix = key.partition(".weight.")
+        if not separator and key.endswith(".SCB"):
+            module, separator, suffix = key.rpartition(".")
+        if separator:
+            found[f"{module}.weight"] |= {"weight": f"{module}.weight", suffix: key}
+    return dict(found)
+
+
+def dequantize(parts: dict[str, Tensor]) -> Tensor:
+    parts = dict(parts)
+    stored = parts.pop("weight")
+    if "SCB" in parts:
+        return bnb.functional.int8_vectorwise_dequant(stored, parts["SCB"])
+    state = bnb.functional.QuantState.from_dict(parts, device=stored.device)
+    return bnb.functional.dequantize_4bit(stored, state)
