@@ -102,12 +102,12 @@ class MergedWeights:
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         groups = self._groups.values()
         for group in track(groups, "Merging", console=console, transient=True, disable=not console.is_terminal):
-            yield from revert_weight_conversion(self.base.skeleton.model, self._merge_group(group)).items()
-        for key, tensor in self.base.source.extra_tensors():
-            yield key, tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor
+            yield from self._merge_group(group).items()
+        yield from self.base.source.extra_tensors(dtype=self._dtype)
 
     def _merge_group(self, group: list[list[str]]) -> dict[str, Tensor]:
-        return {name: tensor for names in group for name, tensor in self._merge_tied(*names).items()}
+        merged = {name: tensor for names in group for name, tensor in self._merge_tied(*names).items()}
+        return self.base.source.beside_extras(revert_weight_conversion(self.base.skeleton.model, merged))
 
     def _merge_tied(self, name: str, *tied_names: str) -> dict[str, Tensor]:
         merged = {name: self._merge(name)}

@@ -44,7 +44,8 @@ class ModelExport:
             return
         for weights in (self._trained_weights(), self._frozen_weights()):
             for name, tensor in weights:
-                yield from revert_weight_conversion(self._model.skeleton.model, {name: tensor}).items()
+                saved = revert_weight_conversion(self._model.skeleton.model, {name: tensor})
+                yield from self._model.source.beside_extras(saved).items()
         yield from self._model.source.extra_tensors(self._ranks.rank, self._ranks.world_size)
 
     def write_configs(self, folder: Path) -> None:

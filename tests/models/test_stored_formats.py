@@ -27,6 +27,7 @@ from tests.merge.support import assert_same_logits
 from tests.merge.test_exports import assert_has_losses, export
 from tests.models.test_quantization import expected_gradients, four_bits, stored_weights
 from tests.models.test_weights import edit_json, rewrite
+from tests.support.every_type import save_tiny
 from tests.support.families import save_family
 from tests.support.in_process import DEVICES, WholeModel, make_config
 from tests.support.oracle import (
@@ -206,7 +207,7 @@ def test_the_split_by_size_counts_packed_bytes(tmp_path):
     AutoConfig.for_model("llama", **SHAPE | {"num_hidden_layers": 8}, quantization_config=settings).save_pretrained(
         tmp_path
     )
-    config = make_config(tmp_path, pipeline_stages=2, model_weight_dtype="bfloat16")
+    config = make_config(tmp_path, pipeline_stages=2, model_weight_dtype="bfloat16", lora_rank=1)
     layout = split_by_size(config, open_model(config, torch.device("meta")), Hardware((Device(2**30),) * 2))
     assert layout.stage_layers == (2, 6)
 
@@ -249,6 +250,36 @@ def test_other_layouts_of_experts(save, encoders, most_bytes, tmp_path):
         weights = list(loader.experts(name, is_transposed=False, is_offloaded=False))
         assert torch.equal(torch.stack([weight.dequantize() for weight in weights]), stack)
         assert sum(weight.nbytes for weight in weights) < most_bytes * stack.numel()
+
+
+@pytest.mark.parametrize(("model_type", "is_transposed"), [("llama4_text", True), ("gemma4_text", False)])
+def test_experts_that_the_quantizing_tool_took_apart(model_type, is_transposed, tmp_path):
+    """Transformers saves these fused, but llm-compressor makes three linear layers of each."""
+
+    def take_apart(tensors):
+        for key in [key for key in tensors if key.endswith("experts.down_proj")]:
+            prefix = key.removesuffix("down_proj")
+            stacks = [tensors.pop(prefix + leaf) for leaf in ("gate_up_proj", "down_proj")]
+            for expert, (gate_up, down) in enumerate(zip(*(s.mT if is_transposed else s for s in stacks), strict=True)):
+                matrices = zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True)
+                tensors |= {f"{prefix}{expert}.{kind}_proj.weight": matrix for kind, matrix in matrices}
+        return tensors
+
+    scheme = group("float-quantized", [r"re:.*\d\.(gate|up|down)_proj$"], type="float", strategy="channel")
+    settings, plain = compressed_config(scheme), save_tiny(tmp_path / "plain", model_type)
+    checkpoint = publish(plain, tmp_path, settings, {r"experts\.\d": compressed(scheme)}, rearrange=take_apart)
+    skeleton = Skeleton(AutoConfig.from_pretrained(plain), torch.float32).model
+    source = PretrainedWeights(skeleton, str(checkpoint.packed), None, settings)
+    names = [name for name in skeleton.state_dict() if ".experts." in name]
+    assert names
+    read = {name: source.read(name) for name in names}
+    expected = {key: tensor for key, tensor in tensors_in(checkpoint.unpacked).items() if ".experts." in key}
+    torch.testing.assert_close(take_apart(dict(read)), expected, rtol=0, atol=0)
+    for name, stack in read.items():
+        weights = source.read_packed(name, is_transposed=is_transposed)
+        assert torch.equal(torch.stack([each.dequantize() for each in weights]), stack.mT if is_transposed else stack)
+        assert sum(weight.nbytes for weight in weights) < 1.1 * stack.numel()
+        assert source.packed_bytes(name) == pytest.approx(sum(weight.nbytes for weight in weights), rel=0.05)
 
 
 def test_targets_under_other_names_are_told_by_their_tensors(llama, tmp_path):

@@ -42,6 +42,7 @@ class Conversions:
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._transforms = get_model_conversion_mapping(model)
         self._renamings, self._converters = _by_kind(self._transforms)
+        self._for_single_experts = _single_expert_converters(model)
         operations = [operation for converter in self._converters for operation in converter.operations]
         # The other operations look up the model's parameters, which PEFT is about to wrap.
         only_joins = all(isinstance(operation, MergeModulelist | Concatenate) for operation in operations)
@@ -49,7 +50,11 @@ class Conversions:
 
     def find_origins(self, keys: Iterable[str]) -> tuple[dict[str, Origin], list[str]]:
         """By the model's names; and the keys that the model has no place for."""
-        converters = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
+        converters = {
+            pattern: converter
+            for converter in (*self._for_single_experts, *self._converters)
+            for pattern in converter.source_patterns
+        }
         origins: dict[str, Origin] = {}
         unplaced = []
         for key in sorted(keys, key=dot_natural_key):
@@ -64,10 +69,11 @@ class Conversions:
             origins[name].keys_by_pattern[pattern].append(key)
         return origins, unplaced
 
-    def usual_key(self, name: str) -> str:
-        """What Transformers saves a tensor as; of experts that it saves one by one, the first one's first matrix."""
-        key, _ = rename_source_key(name, *self._reversed, reverse=True)
-        return key.replace("*", "0")
+    def module_names(self, name: str) -> list[str]:
+        """What a `quantization_config` may call a weight's module. For experts, that includes the first one's matrix."""
+        saved, _ = rename_source_key(name, *self._reversed, reverse=True)
+        single, _ = rename_source_key(name, [], [each.reverse_transform() for each in self._for_single_experts])
+        return [key.replace("*", "0").removesuffix(".weight") for key in dict.fromkeys((saved, name, single))]
 
     def convert(self, name: str, origin: Origin, read: Callable[[str], Tensor]) -> Tensor:
         if origin.converter is None:
@@ -106,11 +112,30 @@ class Conversions:
         # compressed-tensors saves a stack of experts as if it were a module.
         if len(self._shapes.get(stack := name.removesuffix(".weight"), ())) == 3:
             return stack, None
-        return name, pattern
+        return rename_source_key(key, self._renamings, self._for_single_experts, prefix, self._shapes)
 
     @cached_property
     def _reversed(self) -> tuple[list[WeightRenaming], list[WeightConverter]]:
         return _by_kind([transform.reverse_transform() for transform in reversed(self._transforms)])
+
+
+def _single_expert_converters(model: PreTrainedModel) -> list[WeightConverter]:
+    """Quantizing tools make linear layers of each expert, even where Transformers saves them fused, as for Llama 4."""
+    for name, module in model.named_modules():
+        shapes = {leaf: parameter.shape for leaf, parameter in module.named_parameters(recurse=False)}
+        if name.endswith(".experts") and shapes.keys() == {"gate_up_proj", "down_proj"}:
+            break
+    else:
+        return []
+    if not getattr(module, "is_concatenated", True):  # Its gate and up projections take turns.
+        return []
+    is_transposed = shapes["gate_up_proj"][-1] == 2 * shapes["down_proj"][-2]
+    last = [Transpose(1, 2)] if is_transposed else []
+    gate, up, down = (f".experts.*.{kind}_proj.weight" for kind in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1), *last]),
+        WeightConverter(down, ".experts.down_proj", [MergeModulelist(dim=0), *last]),
+    ]
 
 
 def _by_kind(transforms: list[object]) -> tuple[list[WeightRenaming], list[WeightConverter]]:

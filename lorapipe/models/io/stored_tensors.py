@@ -32,7 +32,7 @@ class StoredTensors:
         parts = {key for found in (self._packed, self._bnb) for own in found.values() for key in own.values()}
         if stored_format or self._bnb:
             parts.update(filter(_FOR_SERVING.search, candidates))
-        self.keys = (files.keys - parts) | self._packed.keys() | (self._bnb.keys() & files.keys)
+        self.keys = (files.keys - parts) | self._packed.keys() | self._bnb.keys()
         self._is_declared_packed = stored_format is not None
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import Conv1D, PreTrainedModel
 
 from lorapipe.config import Config
 from lorapipe.core.seeds import derive_seed
@@ -71,17 +71,22 @@ class WeightSource:
     def check(self, names: Iterable[str]) -> None:
         """Refuse a source that cannot give all of these."""
 
-    def extra_tensors(self, start: int = 0, step: int = 1) -> Iterator[tuple[str, Tensor]]:
+    def extra_tensors(
+        self, start: int = 0, step: int = 1, dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
         """Those on disk that the model has no place for, expanded, under their own keys. Ranks can take turns."""
         return iter(())
+
+    def beside_extras(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Tensors as Transformers would save them, renamed to match the extra ones where the prefixes differ."""
+        return saved
 
     def _emulate(self, name: str, is_transposed: bool) -> list[FrozenWeight] | None:
         shape, is_stack = self._blanks[name].shape, not name.endswith(".weight")
         if not (self._format and self._keeps_packed) or len(shape) != 2 + is_stack:
             return None
-        modules = [key.removesuffix(".weight") for key in (self._conversions.usual_key(name), name)]
         sides = shape[:-3:-1] if is_transposed else shape[-2:]
-        matrix = self._format.emulate(modules, sides, self._dtype, is_expert=is_stack)
+        matrix = self._format.emulate(self._conversions.module_names(name), sides, self._dtype, is_expert=is_stack)
         return [matrix] * (shape[0] if is_stack else 1) if matrix else None
 
 
@@ -119,8 +124,10 @@ class PretrainedWeights(WeightSource):
         super().__init__(model, location, saved_quantization, keeps_packed=keeps_packed)
         self._files = TensorFiles(location, revision)
         self._stored = StoredTensors(self._files, self._format, self._blanks)
-        self._origins, self._extra_keys = self._conversions.find_origins(self._stored.keys)
-        self._stored.refuse_unknown_parts(self._stored.keys - set(self._extra_keys), self._extra_keys)
+        self._origins, unplaced = self._conversions.find_origins(self._stored.keys)
+        self._stored.refuse_unknown_parts(self._stored.keys - set(unplaced), unplaced)
+        self._extra_keys = [key for key in unplaced if not key.endswith(_STALE_BUFFERS)]
+        self._conv1d_weights = {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D)}
 
     def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """`dtype` is what a packed tensor is expanded to, by default the model's. Any other keeps its own."""
@@ -159,11 +166,26 @@ class PretrainedWeights(WeightSource):
             raise self._files.error(f"its weights lack {', '.join(missing[:3])}{more}")
         self._files.check()
 
-    def extra_tensors(self, start: int = 0, step: int = 1) -> Iterator[tuple[str, Tensor]]:
-        for key in [key for key in self._extra_keys if not key.endswith(_STALE_BUFFERS)][start::step]:
-            tensor = self._stored.read(key, self._dtype)
+    def extra_tensors(
+        self, start: int = 0, step: int = 1, dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        for key in self._extra_keys[start::step]:
+            tensor = self._stored.read(key, dtype or self._dtype)
             # bitsandbytes expands eight bits to float32, whatever the model's dtype.
-            yield key, tensor.to(self._dtype) if self._stored.is_bnb(key) else tensor
+            is_cast = self._stored.is_bnb(key) or (dtype and tensor.is_floating_point())
+            yield key, tensor.to(dtype or self._dtype) if is_cast else tensor
+
+    def beside_extras(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self._extra_keys:
+            return saved
+        own_keys: dict[str, str] = {}
+        for name, origin in self._conversions.find_origins(saved)[0].items():
+            for pattern, keys in origin.keys_by_pattern.items():
+                own = self._origins[name].keys_by_pattern.get(pattern, []) if name in self._origins else []
+                # Experts that a quantizing tool laid out in its own way cannot be read back so once they are plain.
+                if list(map(_leaf, own)) == list(map(_leaf, keys)):
+                    own_keys.update(zip(keys, own, strict=True))
+        return {own_keys.get(key, key): tensor for key, tensor in saved.items()}
 
     def _stored_name(self, name: str) -> str:
         """A tied weight is on disk under one of its names."""
@@ -182,7 +204,8 @@ class PretrainedWeights(WeightSource):
         tensor = self._stored.read(key, dtype, [name.removesuffix(".weight")])
         if self._blanks[name].is_floating_point():
             self._stored.require_scaled(key, tensor)
-        return tensor
+        # bitsandbytes makes a linear layer of a Conv1D.
+        return tensor.mT.contiguous() if name in self._conv1d_weights and self._stored.is_bnb(key) else tensor
 
     def _read_packed_part(self, name: str, dtype: torch.dtype, key: str) -> PackedTensor:
         if self._stored.is_packed(key):
@@ -208,6 +231,10 @@ class PretrainedWeights(WeightSource):
             raise self._files.error(
                 f"{name} has the shape {list(shape)} on disk, where config.json says {list(expected)}"
             )
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2]
 
 
 def open_weights(

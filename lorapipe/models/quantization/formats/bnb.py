@@ -1,20 +1,21 @@
 """Matrices that bitsandbytes saved. `Quantizer.adopt` holds them as it would its own."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import bitsandbytes as bnb
 from torch import Tensor
 
 
-def find_parts(keys: Iterable[str]) -> dict[str, dict[str, str]]:
+def find_parts(keys: Collection[str]) -> dict[str, dict[str, str]]:
     """For each quantized matrix, its own key and those of its scales and settings, by suffix."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
         module, separator, suffix = key.partition(".weight.")
         if not separator and key.endswith(".SCB"):
             module, separator, suffix = key.rpartition(".")
-        if separator:
+        # Weight normalization has keys like these too, but no weight beside them.
+        if separator and f"{module}.weight" in keys:
             found[f"{module}.weight"] |= {"weight": f"{module}.weight", suffix: key}
     return dict(found)
 
