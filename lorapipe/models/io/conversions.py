@@ -70,7 +70,7 @@ class Conversions:
         return origins, unplaced
 
     def module_names(self, name: str) -> list[str]:
-        """What a `quantization_config` may call a weight's module. For experts, that includes the first one's matrix."""
+        """What a `quantization_config` may call a weight's module. Experts also go by the first one's name."""
         saved, _ = rename_source_key(name, *self._reversed, reverse=True)
         single, _ = rename_source_key(name, [], [each.reverse_transform() for each in self._for_single_experts])
         return [key.replace("*", "0").removesuffix(".weight") for key in dict.fromkeys((saved, name, single))]

@@ -174,7 +174,7 @@ class CompressedTensors(StoredFormat):
         if any(is_match(module, _LINEAR, self._ignored) for module in modules):
             return None
         scheme = next(self._targeting(modules), None)
-        return scheme and scheme.emulate(shape, dtype)
+        return scheme.emulate(shape, dtype) if scheme else None
 
     def _matrix(self, modules: Sequence[str], parts: dict[str, Tensor], dtype: torch.dtype) -> FrozenWeight:
         # The targets may use the names of another Transformers version, or another class. The tensors then decide.

@@ -28,7 +28,8 @@ class Mxfp4Weight(FrozenWeight):
     def dequantize(self) -> Tensor:
         # bfloat16 holds every value exactly. Transformers answers on the CPU if the GPU is full.
         (matrix,) = convert_moe_packed_tensors(self.blocks[None], self.scales[None], dtype=torch.bfloat16)
-        return matrix.mT.to(self.blocks.device, self.dtype)
+        # Laid out as a plain matrix is, so that its matmuls give the same bits.
+        return matrix.mT.contiguous().to(self.blocks.device, self.dtype)
 
     def moved(self, move: Move) -> Self:
         return replace(self, blocks=move(self.blocks), scales=move(self.scales))
