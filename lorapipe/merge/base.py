@@ -37,16 +37,11 @@ class Base:
         self.source.check(self.skeleton.model.state_dict())
         self.is_quantized = self.source.is_quantized
 
-    def read(self, name: str) -> tuple[Tensor, torch.dtype]:
-        """The weight, and the dtype that it has in an unquantized copy of the model."""
+    def read(self, name: str) -> Tensor:
         # float32 holds a packed weight's values, so that adding the adapter rounds them only once.
         tensor = self.source.read(name, torch.float32)
-        if self.source.is_packed(name):
-            return tensor, self.dtype
         # bitsandbytes expands eight bits to float32, whatever the model's dtype.
-        if self.is_quantized and tensor.ndim > 1 and tensor.is_floating_point():
-            tensor = tensor.to(self.dtype)
-        return tensor, tensor.dtype
+        return tensor.to(self.dtype) if self.is_quantized and tensor.ndim > 1 and tensor.is_floating_point() else tensor
 
     def under_adapter(self, name: str, weight: Tensor) -> Tensor:
         """What the adapter is added to, given the weight as it was read."""

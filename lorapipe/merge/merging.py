@@ -119,7 +119,8 @@ class MergedWeights:
         return merged
 
     def _merge(self, name: str) -> Tensor:
-        weight, own_dtype = self.base.read(name)
+        weight = self.base.read(name)
+        own_dtype = self.base.dtype if self.base.source.is_packed(name) else weight.dtype
         dtype = self._dtype if self._dtype and weight.is_floating_point() else own_dtype
         whole = self.adapter.replacements.get(name)
         weight = self.base.under_adapter(name, weight) if whole is None else whole

@@ -5,7 +5,7 @@ import torch
 from huggingface_hub import constants
 
 from lorapipe.models import open_model
-from lorapipe.models.io import weights
+from lorapipe.models.io import tensor_files
 from tests.support.in_process import WholeModel, make_config
 from tests.support.oracle import load_model, make_rows, token_losses
 from tests.support.tiny import save_tiny_model
@@ -34,7 +34,7 @@ def test_a_hub_model_is_read_at_its_revision(revision, repository):
 
 
 def test_each_file_is_looked_up_once(repository, monkeypatch):
-    monkeypatch.setattr(weights, "find_model_file", find := Mock(wraps=weights.find_model_file))
+    monkeypatch.setattr(tensor_files, "find_model_file", find := Mock(wraps=tensor_files.find_model_file))
     WholeModel("owner/tiny")
     names = [call.args[1] for call in find.call_args_list]
     assert "model.safetensors.index.json" in names

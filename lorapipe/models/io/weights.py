@@ -130,8 +130,8 @@ class PretrainedWeights(WeightSource):
         self._conv1d_weights = {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D)}
 
     def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """`dtype` is what a packed tensor is expanded to, by default the model's. Any other keeps its own."""
-        name, dtype = self._stored_name(name), dtype or self._dtype
+        """`dtype` is what a packed tensor is expanded to, by default its dtype in the model. Any other keeps its own."""
+        name, dtype = self._stored_name(name), dtype or self._blanks[name].dtype
         if packed := self._find_packed(name, dtype):
             return packed.expand(dtype)
         with self._assembling(name) as origin:
