@@ -1,10 +1,11 @@
 """The base model's weights: as they are on disk, or as quantization made them for training."""
 
+import copy
 from pathlib import Path
 
 import torch
 from pydantic import ValidationError
-from torch import Tensor, nn
+from torch import Tensor
 
 from lorapipe.config.schema.model import ModelKeys
 from lorapipe.core.atomic import read_json
@@ -14,7 +15,7 @@ from lorapipe.models.export import TRAINED_BASE
 from lorapipe.models.io.weights import PretrainedWeights
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.quantization.saved import pop_saved_quantization, stored_format
-from lorapipe.models.skeleton import PROJECTIONS, Skeleton, is_experts
+from lorapipe.models.skeleton import Skeleton, UnsupportedModelError
 
 
 class Base:
@@ -33,6 +34,8 @@ class Base:
             self.skeleton = Skeleton(self.config, self.dtype)
         except ValueError as error:
             raise UserError(f"{location} is not a causal language model that Transformers knows.") from error
+        except UnsupportedModelError as reason:
+            raise UserError(f"An adapter cannot be merged into {location}: {reason}.") from reason
         self.source = PretrainedWeights(self.skeleton.model, location, revision, saved_quantization)
         self.source.check(self.skeleton.model.state_dict())
         self.is_quantized = self.source.is_quantized
@@ -61,25 +64,27 @@ class DequantizedBase(Base):
             )
         if not (keys.is_quantized or self.is_packed):
             raise UserError(f"--dequantized: {adapter_folder} was trained without quantization. Drop the flag.")
-        self._trained_dtype = getattr(torch, keys.model_weight_dtype or "float32")
+        dtype = getattr(torch, keys.model_weight_dtype or "float32")
+        # Some families keep a few weights in float32 under half precision, and those are not quantized.
+        trained = Skeleton(copy.deepcopy(self.config), dtype)
+        self._quantizable = trained.quantizable()
+        self._trained_dtypes = {name: tensor.dtype for name, tensor in trained.model.state_dict().items()}
         # On the kind of device that training would choose, since HQQ's search ends elsewhere on a CPU than on a GPU.
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._quantizer = Quantizer(keys.effective_quantization, device, self._trained_dtype)
+        self._quantizer = Quantizer(keys.effective_quantization, device, dtype)
 
     def under_adapter(self, name: str, weight: Tensor) -> Tensor:
-        module_name, _, leaf = name.rpartition(".")
-        module = self.skeleton.model.get_submodule(module_name)
         if not self.skeleton.is_text(name) or not weight.is_floating_point():
             return weight
         # Training quantizes the experts even of a model that bitsandbytes saved, and nothing else of it.
-        if is_experts(module) and leaf in PROJECTIONS:
-            matrices = weight.mT if module.is_transposed else weight
+        if name not in self._quantizable or (self.is_quantized and weight.ndim == 2):
+            return weight.to(self._trained_dtypes[name])
+        matrices = weight.mT if self._quantizable[name] else weight
+        if weight.ndim == 2:
+            seen = self._round_trip(name.removesuffix(".weight"), matrices)
+        else:
             seen = torch.stack([self._round_trip(name, matrix) for matrix in matrices])
-            return seen.mT if module.is_transposed else seen
-        is_matrix = type(module) is nn.Linear and leaf == "weight" and not self.skeleton.is_router(module_name)
-        if is_matrix and self.skeleton.layer_of(name) is not None and not self.is_quantized:
-            return self._round_trip(module_name, weight)
-        return weight.to(self._trained_dtype)
+        return seen.mT if self._quantizable[name] else seen
 
     def _round_trip(self, name: str, matrix: Tensor) -> Tensor:
         return self._quantizer.quantize(name, matrix).dequantize().cpu()
