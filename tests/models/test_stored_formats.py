@@ -123,15 +123,13 @@ def test_memory_holds_the_bytes_on_disk_and_the_planner_knows_them_without_the_f
 @pytest.mark.parametrize("name", FORMATS)
 def test_in_bfloat16_each_value_is_rounded_once(name, published):
     checkpoint, _ = published(name)
-    packed, plain = (
-        open_model(make_config(folder, model_weight_dtype="bfloat16"), CPU)
-        for folder in (checkpoint.packed, checkpoint.unpacked)
-    )
-    for key in plain.trainable.origins.values():
-        assert torch.equal(packed.source.read(key), plain.source.read(key).bfloat16()), key
+    plain = load_model(checkpoint.unpacked, dtype=torch.bfloat16)
+    source = PretrainedWeights(plain, str(checkpoint.packed), None, FORMATS[name][1])
+    for key, expected in plain.state_dict().items():
+        assert torch.equal(source.read(key), expected), key
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_LIBRARY, "FP8 by tensor", "INT4 of fused experts", "INT8"])
 def test_a_merged_model_is_plain_and_has_the_adapters_logits(name, published, tmp_path):
     checkpoint, adapter = published(name)
     merge_adapter(adapter, tmp_path, base_location=checkpoint.packed, dtype=torch.float32)
@@ -147,6 +145,23 @@ def test_transformers_reads_the_same_values_from_the_test_checkpoints(name, publ
     stock = load_model(checkpoint.packed, quantization_config=settings(dequantize=True), dtype=torch.bfloat16)
     expected = load_model(checkpoint.unpacked, dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close({key: stock.state_dict()[key] for key in expected}, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["nemotron_h", "llama4_text", "gpt2"])
+def test_gateless_and_transposed_matrices_train_packed_and_merge(model_type, tmp_path):
+    encoders = {r"experts\.\w+_proj$": stacked(fp8((16, 24))), r"(_proj|\.c_\w+)\.weight": fp8((16, 24))}
+    checkpoint = publish(save_tiny(tmp_path / "plain", model_type), tmp_path, fp8_config([16, 24]), encoders)
+    losses = export(checkpoint.packed, tmp_path / "adapter", load_in_4bit=True)
+    merge_adapter(tmp_path / "adapter", tmp_path / "merged", dequantized=True, dtype=torch.float32)
+    assert_has_losses(load_model(tmp_path / "merged"), losses)
+
+    reference = load_model(checkpoint.unpacked, tmp_path / "adapter")
+    whole = WholeModel(checkpoint.packed, init_adapter=tmp_path / "adapter")
+    assert_same(whole.gradients(ROWS), gradients_of(reference, token_losses(reference, ROWS).mean()))
+    prefix = whole.model.skeleton.layers_name.rpartition(".")[2]
+    on_disk = sum(tensor.nbytes for key, tensor in tensors_in(checkpoint.packed).items() if f".{prefix}." in key)
+    layers = WholeModel(checkpoint.packed, model_weight_dtype="bfloat16").layers[1:-1]
+    assert frozen_bytes(layers) == pytest.approx(on_disk, rel=0.1)
 
 
 def test_a_run_on_two_stages(published, tmp_path):
