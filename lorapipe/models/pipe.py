@@ -33,7 +33,7 @@ from lorapipe.models.ops.tables import HostTable
 from lorapipe.models.proof.cache import cached_proof
 from lorapipe.models.proof.search import prove
 from lorapipe.models.quantization.quantizer import Quantizer
-from lorapipe.models.quantization.saved import quantization_for
+from lorapipe.models.quantization.saved import pop_saved_quantization, quantization_for
 from lorapipe.models.skeleton import Part, Skeleton, UnsupportedModelError
 from lorapipe.models.views import deep_view
 from lorapipe.models.wiring.trunk import is_logit_transform
@@ -83,7 +83,7 @@ class CausalLMPipe:
 
         self.proof = proof = proof or self.prove(config, model_config)
         model_config = copy.deepcopy(model_config)
-        saved_quantization = vars(model_config).pop("quantization_config", None)
+        saved_quantization = pop_saved_quantization(model_config)
         self.quantization = quantization_for(config, saved_quantization)
         apply_context_keys(model_config.get_text_config(), config)
         self.skeleton = skeleton = Skeleton(model_config, self.dtype)

@@ -163,7 +163,8 @@ class DryModel:
         for name, parameter in model.skeleton.layers[index - 1].named_parameters():
             origin = model.trainable.origins.get(parameter, "").removesuffix(".weight")
             stored_as = quantizer.applies_to(origin), hqq and str(hqq_settings(hqq, origin))
-            parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as))
+            packed = origin and model.source.packed_bytes(model.trainable.origins[parameter])
+            parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as, packed))
         return tuple(parts), model.proof.layer_kinds[index - 1], index >= first, index > first
 
 
