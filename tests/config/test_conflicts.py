@@ -91,6 +91,7 @@ def test_accepted_in_silence(load, caplog, text):
             "lora_rank, lora_alpha, lora_dropout and lora_weight_dtype have no effect with full_fine_tune.",
         ),
         ("init_adapter = '.'\nlora_rank = 4", "lora_rank has no effect with init_adapter"),
+        ("init_adapter = '.'\nexpert_lora_rank = 0", "expert_lora_rank has no effect with init_adapter"),
         ("batch_size_tokens = 99\nmicro_batch_size_per_gpu = 1", "micro_batch_size_per_gpu has no effect"),
         ("sample_packing = false\nshare_prefixes = true", "share_prefixes has no effect"),
         ("use_column_major_topology = true", "with one stage"),

@@ -1,19 +1,15 @@
 """Every family, on three stages with packing and recomputation, against stock Transformers and PEFT."""
 
 import shutil
-import warnings
 
 import pytest
 import torch
 
 from lorapipe.models.architectures import ARCHITECTURES
 from tests.support.every_type import save_tiny
+from tests.support.exactness import assert_exact, two_steps
 from tests.support.families import FAMILIES, save_family
 from tests.support.oracle import (
-    PREFIX,
-    assert_same,
-    gradients_in,
-    gradients_of,
     load_model,
     make_rows,
     one_step,
@@ -31,30 +27,10 @@ def test_the_table_covers_every_known_type():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_and_export_match_the_reference(family, tmp_path):
-    """Step 1 moves B off zero. Its export is the reference's adapter for step 2, so both are checked at once."""
     model = save_family(tmp_path / "model", family)
-    run = one_step(
-        tmp_path,
-        model,
-        ROWS,
-        pipeline_stages=3,
-        activation_checkpointing=True,
-        lora_rank=4,
-        lora_alpha=6,
-        epochs=2,
-        save_every_n_epochs=1,
-        optimizer={"lr": 0.01},
-    )
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*(missing adapter keys|did not match|no module was matched).*")
-        reference = load_model(model, run.folder / "epoch1")
-    loss = token_losses(reference, ROWS).mean()
-    expected = gradients_of(reference, loss)
-    assert {PREFIX + name for name in expected} == run.tensors("epoch1").keys()
-    assert_same(gradients_in(run, step=2), expected)
-    assert run.series("train/loss")[1] == pytest.approx(loss.item(), rel=1e-5)
-    assert not any("vision" in name or "visual" in name for name in expected)
+    run = two_steps(tmp_path, model)
+    assert_exact(run, model, tolerance=1e-5)
+    assert not any("vision" in name or "visual" in name for name in run.tensors())
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "gemma3", "qwen3_5"])

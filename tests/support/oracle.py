@@ -78,7 +78,7 @@ def total_norm(gradients):
     return torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
 
 
-def one_step(folder, model, rows, *, ranks=None, prepare=None, gpu=False, **keys):
+def one_step(folder, model, rows, *, ranks=None, prepare=None, gpu=False, check=True, **keys):
     """Train one step on all of `rows`. With beta1 at zero, Adam's first moment is the gradient that it was given."""
     folder.mkdir(parents=True, exist_ok=True)
     config = {
@@ -91,7 +91,7 @@ def one_step(folder, model, rows, *, ranks=None, prepare=None, gpu=False, **keys
         **keys,
         "optimizer": {"beta1": 0, "lr": 1e-3, **keys.get("optimizer", {})},
     }
-    return train(folder, config, ranks=ranks, prepare=prepare, gpu=gpu)
+    return train(folder, config, ranks=ranks, prepare=prepare, gpu=gpu, check=check)
 
 
 def checkpoint_tensors(run, suffix, step=1):

@@ -37,8 +37,7 @@ def adjust(config: Config, findings: Findings) -> Config:
 def give_notices(config: Config, findings: Findings) -> None:
     for unused in _model(config), _quantization(config), _recipe(config), _data(config):
         for reason, keys in unused:
-            # False, 0 and [] ask for nothing, so nothing is lost with them.
-            if given := [key for key in keys if config.is_given(key) and config.lookup(key)]:
+            if given := [key for key in keys if config.is_given(key) and _asks_for_something(config, key)]:
                 findings.notice(f"{listed(given)} {'has' if len(given) == 1 else 'have'} no effect {reason}.")
     if config.full_fine_tune and config.layers_to_transform:
         findings.notice(
@@ -50,13 +49,19 @@ def give_notices(config: Config, findings: Findings) -> None:
             findings.notice(f"HQQ has retired {listed(names)}: scales and zero points are never quantized.")
 
 
+def _asks_for_something(config: Config, key: str) -> bool:
+    """False, 0 and [] ask for nothing, so nothing is lost with them. A rank of 0 asks that the experts be left out."""
+    return bool(config.lookup(key)) or key == "expert_lora_rank"
+
+
 def _model(config: Config) -> Unused:
+    ranks = ["lora_rank", "expert_lora_rank"]
     if config.full_fine_tune:
-        yield "with full_fine_tune", ["lora_rank", "lora_alpha", "lora_dropout", "lora_weight_dtype", "use_rslora"]
+        yield "with full_fine_tune", [*ranks, "lora_alpha", "lora_dropout", "lora_weight_dtype", "use_rslora"]
     elif not config.objective.allows_dropout:
         yield "with [rl], which trains without dropout", ["lora_dropout"]
     if config.init_adapter:
-        settings = ["lora_rank", "lora_alpha", "target_modules", "layers_to_transform", "use_dora", "use_rslora"]
+        settings = [*ranks, "lora_alpha", "target_modules", "layers_to_transform", "use_dora", "use_rslora"]
         yield "with init_adapter, which brings its own settings", settings
     if Path(config.model).is_absolute():
         yield "on a model in a local folder", ["model_revision"]

@@ -130,7 +130,7 @@ class PretrainedWeights(WeightSource):
         self._conv1d_weights = {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D)}
 
     def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """`dtype` is what a packed tensor is expanded to, by default its dtype in the model. Any other keeps its own."""
+        """`dtype` is what a packed tensor is expanded to, by default its dtype in the model. Others keep theirs."""
         name, dtype = self._stored_name(name), dtype or self._blanks[name].dtype
         if packed := self._find_packed(name, dtype):
             return packed.expand(dtype)

@@ -4,7 +4,7 @@ Transformers' layers reach this through its attention registry, and hand over th
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -209,6 +209,11 @@ class SpanMask:
     attention: SpanAttention
 
 
+def ignored_arguments(others: Mapping[str, Any]) -> list[str]:
+    """Those that ask for something. It may matter only in long rows, where no trial would show it."""
+    return [name for name in others.keys() - _HARMLESS if others[name] is not None and others[name] is not False]
+
+
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -223,8 +228,7 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, tokens, head size], and returns [rows, tokens, heads, head size]."""
-    # An argument that is dropped may matter only in long rows, where no trial would show it.
-    unknown = [name for name in others.keys() - _HARMLESS if others[name] is not None and others[name] is not False]
+    unknown = ignored_arguments(others)
     if unknown or not isinstance(attention_mask, SpanMask) or key.shape[2] != query.shape[2]:
         raise NotImplementedError(f"lorapipe's attention has no {', '.join(unknown) or 'such mask'}")
     scoring = Scoring(scaling or query.shape[3] ** -0.5, attention_mask.window, softcap, s_aux, dropout)

@@ -16,8 +16,9 @@ from transformers import PreTrainedConfig
 from lorapipe.models.features import Features, Proof
 from lorapipe.models.proof.idle import find_idle_linears
 from lorapipe.models.proof.probe import Probe
+from lorapipe.models.proof.sdpa import sdpa_ignores_an_argument
 from lorapipe.models.proof.trials import MismatchError, Trials
-from lorapipe.models.skeleton import Skeleton, UnsupportedModelError
+from lorapipe.models.skeleton import UnsupportedModelError
 from lorapipe.models.wiring.masks import trace_masks
 from lorapipe.models.wiring.slots import Wiring
 from lorapipe.models.wiring.tracing import trace_shape, trace_wiring
@@ -81,7 +82,7 @@ def _prove(
     with _refusing("it fails on rows of text"):
         idle_linears = find_idle_linears(probe)
         is_direct = trials(0).has_direct_head()
-    features = _search(failure, *_candidates(probe.skeleton, proof, can_pack, is_direct))
+    features = _search(failure, *_candidates(probe, proof, can_pack, is_direct))
     return replace(
         proof,
         wiring=_with_half_precision_dtypes(proof.wiring, make_probe),
@@ -90,12 +91,12 @@ def _prove(
     )
 
 
-def _candidates(skeleton: Skeleton, proof: Proof, can_pack: bool, is_direct: bool) -> tuple[Changes, Changes]:
+def _candidates(probe: Probe, proof: Proof, can_pack: bool, is_direct: bool) -> tuple[Changes, Changes]:
     """The ways to attend, each of which builds on the one before; and the replacements, which stand alone."""
+    skeleton = probe.skeleton
     config, last = skeleton.decoder.config, skeleton.layers[-1]
     attention: Changes = []
-    # Transformers' SDPA drops a cap on the scores, which the probe's are too small to reach.
-    if skeleton.model._supports_sdpa and getattr(config, "attn_logit_softcapping", None) is None:
+    if skeleton.model._supports_sdpa and not sdpa_ignores_an_argument(probe):
         attention.append({"attention": "sdpa"})
     if any(proof.masks):
         attention.append({"attention": "spans"})

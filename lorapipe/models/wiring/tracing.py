@@ -130,6 +130,9 @@ class _Watch(TorchFunctionMode):
         for value, gradient in zip(values, gradients, strict=True):
             if gradient is not None:
                 value.last_reader = self._count + 1
+        for index, (_, returned, _, _) in enumerate(self._made[:-1]):
+            if not any(value.last_reader for value in returned.values()):
+                raise _changed_between_layers(index + 1)
         self._used = set()
 
     def enter_head(self, decoder_output: Any) -> Any:

@@ -1,0 +1,113 @@
+"""One type for each mechanism, on the general path. `benchmarks.every_model` tries all types."""
+
+import shutil
+import tomllib
+from functools import cache
+
+import pytest
+import torch
+
+from lorapipe.models.ops.tables import HostTable
+from tests.support.every_type import save_tiny
+from tests.support.exactness import (
+    ROWS,
+    TOLERANCE,
+    assert_exact,
+    assert_merge_has_the_trained_loss,
+    assert_trains_as_nf4,
+    two_steps,
+)
+from tests.support.in_process import WholeModel
+from tests.support.oracle import assert_same, assert_step_matches, load_model, one_step
+from tests.support.runs import train
+
+MECHANISMS = {
+    "gpt2": "learned positions, Conv1D",
+    "bloom": "ALiBi, attention of its own",
+    "granite": "multipliers in the model's forward",
+    "deepseek_v3": "latent attention, shared experts",
+    "deepseek_v4": "several hidden streams, routing by token id",
+    "glm_moe_dsa": "indices that pass between layers",
+    "gemma4": "shared keys and values, per-layer inputs, a vision tower",
+    "llama4_text": "chunked attention, experts that scale their inputs",
+    "lfm2": "convolutions",
+    "nemotron_h": "Mamba, experts without a gate",
+    "qwen4_moe_text": "linear and sparse attention, n-gram tables",
+}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return cache(lambda model_type: save_tiny(tmp_path_factory.mktemp(model_type), model_type))
+
+
+@pytest.mark.parametrize("model_type", MECHANISMS)
+def test_gradients_export_and_merge_match_the_reference(model_type, tiny, tmp_path):
+    run = two_steps(tmp_path, tiny(model_type))
+    assert_exact(run, tiny(model_type))
+    assert_merge_has_the_trained_loss(run)
+    assert run.output.count("Checked against the stock model") == 1
+    if model_type in ("gpt2", "llama4_text", "nemotron_h"):
+        assert_trains_as_nf4(tmp_path / "nf4", tiny(model_type), run)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("gemma4_text", {"pipeline_schedule": "dualpipev", "pipeline_stages": 2}),
+        ("glm_moe_dsa", {"pipeline_schedule": "dualpipev", "pipeline_stages": 2, "layers_to_transform": "1:3"}),
+        ("gemma4_text", {"stage_layers": [3, 2, 1], "layers_to_transform": "3:5", "activation_checkpointing": "cpu"}),
+        ("deepseek_v4", {"pipeline_stages": 2, "ranks": 4, "offload_mlp_to_cpu": True}),
+        ("qwen3_next", {"pipeline_stages": 1, "ranks": 2, "zero_stage": 3, "expert_lora_rank": 0}),
+        ("gpt2", {"pipeline_stages": 2, "use_dora": True, "modules_to_save": ["wpe", "ln_f"]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ",".join(value),
+)
+def test_the_options_compose(model_type, keys, tiny, tmp_path):
+    assert_exact(two_steps(tmp_path, tiny(model_type), **keys), tiny(model_type))
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma4_text"])
+def test_a_full_fine_tune(model_type, tiny, tmp_path):
+    keys = {"full_fine_tune": True, "pipeline_stages": 3, "target_modules": ["weight"]}
+    run = one_step(tmp_path, tiny(model_type), ROWS, **keys)
+    reference = load_model(tiny(model_type))
+    for name, parameter in reference.named_parameters():
+        parameter.requires_grad_("weight" in name)
+    assert_step_matches(run, reference, ROWS, TOLERANCE)
+
+
+def test_a_run_resumes_on_other_stages(tiny, tmp_path):
+    whole = two_steps(tmp_path / "whole", tiny("gemma4_text"))
+    shutil.copytree(whole.output_dir, tmp_path / "runs", ignore=shutil.ignore_patterns("*2", "final"))
+    config = tomllib.loads((tmp_path / "whole" / "config.toml").read_text())
+    config |= {"output_dir": tmp_path / "runs", "pipeline_stages": 2}
+    resumed = train(tmp_path, config, "--resume_from_checkpoint")
+    assert f"Resuming from {resumed.folder / 'global_step1'}" in resumed.output
+    assert_same(resumed.tensors(), whole.tensors(), TOLERANCE)
+
+
+@pytest.mark.parametrize("use_rslora", [False, True])
+def test_the_experts_adapters_have_their_own_rank_at_the_same_scale(use_rslora, tiny, tmp_path):
+    model = tiny("qwen2_moe")
+    run = two_steps(tmp_path, model, pipeline_stages=1, expert_lora_rank=1, use_rslora=use_rslora)
+    assert_exact(run, model)
+    adapted = [module for module in load_model(model, run.folder / "final").modules() if hasattr(module, "r")]
+    ranks = {getattr(module, "parameter_name", None): module.r["default"] for module in adapted}
+    assert ranks == {None: 4, "down_proj": 1, "gate_up_proj": 2}
+    at_one_rank = WholeModel(model, "meta", lora_rank=4, lora_alpha=6, use_rslora=use_rslora).model.skeleton.model
+    scales = [module.scaling["default"] for module in at_one_rank.modules() if hasattr(module, "r")]
+    assert [module.scaling["default"] for module in adapted] == pytest.approx(scales)
+
+
+def test_an_expert_rank_of_zero_leaves_the_routed_experts_without_adapters(tiny):
+    names = WholeModel(tiny("qwen2_moe"), expert_lora_rank=0).parameters
+    assert any("shared_expert" in name for name in names)
+    assert not any(".experts." in name for name in names)
+
+
+@pytest.mark.parametrize(("model_type", "count"), [("gemma4_text", 2), ("qwen4_moe_text", 2)])
+def test_large_frozen_tables_stay_on_the_host(model_type, count, tiny):
+    layers = WholeModel(tiny(model_type)).layers
+    assert sum(isinstance(module, HostTable) for module in layers.modules()) == count
+    assert not any(isinstance(module, torch.nn.Embedding) for module in layers.modules())
