@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import psutil
-import torch
 
 from benchmarks.checkpoint import LLAMA_8B, save_random_model
 from lorapipe.models.ops.experts import ExpertProjection
@@ -74,11 +73,9 @@ def experts(folder: Path) -> bool:
     shares = {}
     for name, table in {"nf4": {"bnb": {}}, "HQQ 4-bit": {"hqq": {}}}.items():
         layers = WholeModel(model, quantization=table, model_weight_dtype="bfloat16").layers
-        weights = [w for module in layers.modules() if isinstance(module, ExpertProjection) for w in module.weights]
-        stored: list[torch.Tensor] = []
-        for weight in weights:
-            weight.moved(lambda tensor, stored=stored: stored.append(tensor) or tensor)
-        shares[name] = sum(tensor.nbytes for tensor in stored) / sum(2 * weight.shape.numel() for weight in weights)
+        held = [module.weights for module in layers.modules() if isinstance(module, ExpertProjection)]
+        weights = [weight for each in held for weight in (each if isinstance(each, list) else [each])]
+        shares[name] = sum(weight.nbytes for weight in weights) / sum(2 * weight.shape.numel() for weight in weights)
     print(
         "\nExperts' share of their bfloat16 bytes:", ", ".join(f"{name} {share:.3f}" for name, share in shares.items())
     )

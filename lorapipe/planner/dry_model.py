@@ -18,6 +18,7 @@ from lorapipe.distributed.logging_setup import muted
 from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
 from lorapipe.models.ops.attention import flash_can_run
+from lorapipe.models.ops.expert_groups import CPU_GROUP_BYTES
 from lorapipe.models.ops.tables import HostTable
 from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight
@@ -78,6 +79,8 @@ class DryModel:
             has_flash = hardware.has_flash and config.attn_implementation != "sdpa"
             flash = varlen_attn if has_flash and flash_can_run(model.dtype, model.head_size) else None
             model.attention = DryAttention(flash=flash, is_gpu=hardware.is_gpu)
+        if not hardware.is_gpu:
+            model.loader.group_bytes = CPU_GROUP_BYTES
         self.model = model
         self.speeds = hardware.speeds(model.dtype)
         self.layer_count = model.skeleton.layer_count
@@ -200,8 +203,7 @@ def _weights_of(layer: nn.Module) -> Weights:
     frozen = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if not tensor.requires_grad]
     offloaded: list[Tensor] = []
     for weight in _stored(layer):
-        found = offloaded if isinstance(weight, HostWeight) else frozen
-        weight.moved(lambda tensor, found=found: found.append(tensor) or tensor)  # type: ignore[misc]
+        (offloaded if isinstance(weight, HostWeight) else frozen).extend(weight.tensors)
     trained = [parameter.nbytes for parameter in layer.parameters() if parameter.requires_grad]
     return Weights(_bytes(frozen), _bytes(offloaded), _bytes(_tables(layer)), sum(trained), max(trained, default=0))
 

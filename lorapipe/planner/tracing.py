@@ -17,6 +17,7 @@ aten = torch.ops.aten
 BACKWARD_ATTENTION = 2.5
 """Fused attention makes five matmuls on the way back, and two on the way there."""
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_IN_PLACE = {aten.addmm_: aten.addmm, aten.baddbmm_: aten.baddbmm}
 
 
 class Trace(TorchDispatchMode):
@@ -84,7 +85,7 @@ class Trace(TorchDispatchMode):
             return 2 * args[0].numel() * len(args[1])
         if name == "_grouped_mm":
             return 2 * args[0].numel() * args[1].shape[-1]
-        formula = flop_registry.get(aten.addmm if name == "addmm_" else func.overloadpacket)
+        formula = flop_registry.get(_IN_PLACE.get(func.overloadpacket, func.overloadpacket))
         return formula(*args, out_val=result) if formula else 0
 
 

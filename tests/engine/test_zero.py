@@ -182,14 +182,16 @@ def test_bfloat16_trains_and_skips_a_step_that_is_not_finite(zero_stage, keys, l
 def count_whole_layers():
     """Print how many decoder layers' matrices are in memory whenever one is built or run, and at the loss."""
     from lorapipe.models.layers import DecoderLayerPipe, HeadPipe
+    from lorapipe.models.proof.probe import MLP_WIDTH
 
     storages = []
 
     def noting(method):
         def noted(layer, *arguments, **options):
             result = method(layer, *arguments, **options)
-            if isinstance(layer, DecoderLayerPipe) and not layer.layer.mlp.up_proj.weight.is_meta:  # The planner's.
-                storages.append(StorageWeakRef(layer.layer.mlp.up_proj.weight.untyped_storage()))
+            up = layer.layer.mlp.up_proj if isinstance(layer, DecoderLayerPipe) else None
+            if up and up.out_features > MLP_WIDTH and not up.weight.is_meta:  # Not the proof's, nor the planner's.
+                storages.append(StorageWeakRef(up.weight.untyped_storage()))
             print(f"whole layers: {len({ref.cdata for ref in storages if not ref.expired()})}")
             return result
 

@@ -42,13 +42,14 @@ def test_offloading_the_mlp_changes_no_gradient(quantization, recompute, device,
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("setting", "experts"), [(True, 4), (1, 1)])
-def test_offloading_experts_changes_no_gradient(setting, experts, device, tmp_path):
+@pytest.mark.parametrize("setting", [True, 1])
+def test_offloading_experts_changes_no_gradient(setting, device, tmp_path):
     model = save_family(tmp_path / "model", "mixtral")
     keys = {"init_adapter": save_adapter(model, tmp_path / "adapter"), "load_in_4bit": True}
     offloaded = WholeModel(model, device, offload_mlp_to_cpu=setting, **keys)
     assert_same(offloaded.gradients(ROWS), WholeModel(model, device, **keys).gradients(ROWS), tolerance=1e-6)
-    assert len(host_weights(offloaded)) == 4 * 2 * experts
+    weights = sum(weight.shape.numel() for weight in host_weights(offloaded))
+    assert weights == 4 * 3 * 64 * 64 * (4 if setting is True else setting)
 
 
 def test_each_offloaded_weight_is_copied_once_each_way(llama, monkeypatch):

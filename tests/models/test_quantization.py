@@ -72,13 +72,7 @@ def stored_weights(whole):
         if isinstance(module, FrozenLinear):
             yield module.stored
         elif isinstance(module, ExpertProjection):
-            yield from module.weights
-
-
-def bytes_of(weight):
-    sizes = []
-    weight.moved(lambda tensor: sizes.append(tensor.nbytes) or tensor)
-    return sum(sizes)
+            yield from module.weights if isinstance(module.weights, list) else [module.weights]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -145,7 +139,7 @@ def test_experts_really_shrink_and_their_adapters_get_gradients(family, name, tm
     assert of_experts
     assert all(gradient.any() for gradient in of_experts)
     in_bfloat16 = WholeModel(model, quantization=table, model_weight_dtype="bfloat16")
-    assert all(bytes_of(weight) < 0.3 * 2 * weight.shape.numel() for weight in stored_weights(in_bfloat16))
+    assert all(weight.nbytes < 0.3 * 2 * weight.shape.numel() for weight in stored_weights(in_bfloat16))
 
 
 def test_only_the_chosen_experts_are_expanded(tmp_path, monkeypatch):

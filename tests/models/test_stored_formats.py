@@ -16,8 +16,10 @@ from lorapipe.models import open_model
 from lorapipe.models.fingerprint import model_fingerprint
 from lorapipe.models.io.matrix_loader import MatrixLoader
 from lorapipe.models.io.weights import PretrainedWeights
+from lorapipe.models.ops import experts
 from lorapipe.models.quantization.offload import HostWeight
 from lorapipe.models.quantization.quantizer import Quantizer
+from lorapipe.models.quantization.stack import stack_weights
 from lorapipe.models.skeleton import Skeleton
 from lorapipe.planner import Device, Hardware
 from lorapipe.planner.dry_model import DryModel
@@ -88,9 +90,9 @@ def frozen_bytes(layer):
     """By their storage, so that a view cannot hide a larger tensor."""
     tensors = [parameter for parameter in layer.parameters() if not parameter.requires_grad]
     for module in layer.modules():
-        for weight in [module.stored] if hasattr(module, "stored") else getattr(module, "weights", []):
-            if not isinstance(weight, torch.Tensor):
-                weight.moved(lambda tensor: tensors.append(tensor) or tensor)
+        held = getattr(module, "stored", getattr(module, "weights", []))
+        for weight in held if isinstance(held, list) else [held]:
+            tensors += getattr(weight, "tensors", [])
     return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
 
@@ -106,6 +108,24 @@ def test_gradients_are_those_of_the_same_values_unpacked(name, device, published
     reference = load_model(checkpoint.unpacked, adapter)
     whole = WholeModel(checkpoint.packed, device, init_adapter=adapter, activation_checkpointing=True)
     assert_same(whole.gradients(ROWS), gradients_of(reference, token_losses(reference, ROWS).mean()))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if FORMATS[name][0] not in ("llama", "mistral3")]
+)
+def test_experts_in_groups_have_the_same_gradients(name, published, monkeypatch):
+    monkeypatch.setattr(experts, "FEW_EXPERTS", 1)
+    checkpoint, adapter = published(name)
+    reference, whole = load_model(checkpoint.unpacked, adapter), WholeModel(checkpoint.packed, init_adapter=adapter)
+    assert_same(whole.gradients(ROWS), gradients_of(reference, token_losses(reference, ROWS).mean()))
+    assert {module._largest_group > 1 for module in whole.layers.modules() if type(module) is experts.Experts} == {True}
+
+
+@pytest.mark.parametrize("name", ["MXFP8", "FP8 by tensor", "FP8 by channel", "compressed FP8 by tensor"])
+def test_a_stack_expands_to_the_same_bits_as_its_matrices(name, published):
+    weights = [layer.layer.mlp.up_proj.base_layer.stored for layer in WholeModel(published(name)[0].packed).layers[1:4]]
+    chosen = stack_weights(iter(weights), 3)[torch.tensor([2, 0])]
+    assert torch.equal(chosen.dequantize(), torch.stack([weights[2].dequantize(), weights[0].dequantize()]))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -197,7 +217,7 @@ def test_a_full_fine_tune_and_zero_3_get_plain_parameters(name, published):
     expected = dict(load_model(checkpoint.unpacked).named_parameters())
     torch.testing.assert_close(trained, expected, rtol=0, atol=0)
     weights = stored_weights(WholeModel(checkpoint.packed, zero_stage=3))
-    assert {type(weight) for weight in weights} == {torch.Tensor}
+    assert {type(weight) for weight in weights} == {torch.nn.Parameter}
 
 
 @pytest.mark.parametrize("keys", [{}, {"load_in_4bit": True}, {"use_dora": True}], ids=str)

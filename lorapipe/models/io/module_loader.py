@@ -18,11 +18,13 @@ from lorapipe.models.lora.experts import ExpertAdapters
 from lorapipe.models.lora.initial_weights import AdapterWeights
 from lorapipe.models.lora.linear import FrozenLinear
 from lorapipe.models.lora.trainable import Trainable
-from lorapipe.models.ops.experts import ExpertProjection, Experts
+from lorapipe.models.ops.expert_groups import CPU_GROUP_BYTES, GPU_GROUP_BYTES
+from lorapipe.models.ops.experts import ExpertProjection, Experts, ExpertWeights
 from lorapipe.models.ops.tables import HostTable, is_large_table
 from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight, Prefetcher
 from lorapipe.models.quantization.quantizer import Quantizer
+from lorapipe.models.quantization.stack import stack_weights
 from lorapipe.models.skeleton import Part, Skeleton, is_experts, is_transposed, projections_of
 
 _IN_MLP = re.compile(r"\.(\w*mlps?|feed_forward|ffn|block_sparse_moe|shared_experts?|fc[12]|mixer\.(up|down)_proj)\.")
@@ -54,6 +56,7 @@ class ModuleLoader:
         self._host_weights: list[HostWeight] = []
         self._tables_on_host = False
         self.prefetcher = Prefetcher(device)
+        self.group_bytes = CPU_GROUP_BYTES if device.type == "cpu" else GPU_GROUP_BYTES
         self.trained: dict[str, nn.Parameter] = {}
 
         self._adapter_weights.check(dict(trainable.parameters))
@@ -123,14 +126,17 @@ class ModuleLoader:
             )
             for name in projections_of(base)
         )
-        return Experts(base, up, down)
+        return Experts(base, up, down, self.group_bytes)
 
-    def _load_expert_matrices(self, stack: nn.Parameter, is_transposed: bool) -> list[FrozenWeight] | nn.Parameter:
+    def _load_expert_matrices(self, stack: nn.Parameter, is_transposed: bool) -> ExpertWeights:
         offloaded = len(stack) if self._offload is True else int(self._offload)
         stored = self._matrices.experts(self._origins[stack], is_transposed=is_transposed, is_offloaded=offloaded > 0)
         if isinstance(stored, nn.Parameter):
             return stored
-        return [self._keep_on_host(weight) if index < offloaded else weight for index, weight in enumerate(stored)]
+        weights = stored if 0 < offloaded < len(stack) else stack_weights(stored, len(stack))
+        if isinstance(weights, FrozenWeight):
+            return self._keep_on_host(weights) if offloaded else weights
+        return [self._keep_on_host(weight) if index < offloaded else weight for index, weight in enumerate(weights)]
 
     def _keep_on_host(self, weight: FrozenWeight) -> HostWeight:
         self._host_weights.append(self.prefetcher.keep_on_host(weight))

@@ -21,8 +21,11 @@ class LowRank(NamedTuple):
 
 
 def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None) -> Tensor:
-    """`inputs @ (weight + scale * up @ down).T`, with dropout on the adapter's inputs."""
-    flat = inputs.flatten(0, -2)
+    """`inputs @ (weight + scale * up @ down).T`, with dropout on the adapter's inputs.
+
+    A weight of [experts, outputs, inputs] takes inputs and an adapter with that first axis too.
+    """
+    flat = inputs.flatten(len(weight.shape) - 2, -2)
     if adapter is None:
         out = _Frozen.apply(flat, weight)
     else:
@@ -34,15 +37,15 @@ def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None
         result = out.detach()
         weight.multiply(flat.detach(), out=result)
         if adapter is not None:
-            result.addmm_(bottleneck, up.mT)
-    return out.unflatten(0, inputs.shape[:-1])
+            _add_matmul(result, bottleneck, up.mT)
+    return out.view(*inputs.shape[:-1], out.shape[-1])
 
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: FrozenWeight) -> Tensor:
         ctx.weight = weight
-        return inputs.new_empty(len(inputs), weight.shape[0])
+        return inputs.new_empty(*inputs.shape[:-1], weight.shape[-2])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
@@ -62,7 +65,7 @@ class _FrozenWithLora(torch.autograd.Function):
         ctx.save_for_backward(inputs, kept, bottleneck, down, up)
         ctx.mark_non_differentiable(bottleneck)
         ctx.set_materialize_grads(False)
-        return inputs.new_empty(len(inputs), weight.shape[0]), bottleneck
+        return inputs.new_empty(*inputs.shape[:-1], weight.shape[-2]), bottleneck
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -75,7 +78,7 @@ class _FrozenWithLora(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             input_gradient = ctx.weight.multiply_back(gradient)
             if kept is None:
-                input_gradient.addmm_(bottleneck_gradient, down)
+                _add_matmul(input_gradient, bottleneck_gradient, down)
             else:
                 input_gradient.addcmul_(bottleneck_gradient @ down, kept)
         return input_gradient, None, down_gradient, up_gradient, None, None
@@ -131,6 +134,10 @@ def row_norms(weight: FrozenWeight, adapter: LowRank) -> Tensor:
     cross = (matrix @ down.mT.to(matrix.dtype)).float()
     adapted = ((2 * cross + up @ (down @ down.mT)) * up).sum(dim=1)
     return (torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square() + adapted).sqrt()
+
+
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    (total.addmm_ if total.ndim == 2 else total.baddbmm_)(left, right)
 
 
 def _as_linear(module: Any) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from lorapipe.models.proof.probe import Probe
 from lorapipe.models.skeleton import is_linear
+from lorapipe.models.wiring.tracing import sample_ids
 
 
 def find_idle_linears(probe: Probe) -> frozenset[str]:
@@ -16,7 +17,7 @@ def find_idle_linears(probe: Probe) -> frozenset[str]:
     zeros = {module: torch.zeros((), requires_grad=True) for module in linears}
     hooks = [module.register_forward_hook(lambda called, _, output: output + zeros[called]) for module in linears]
     skeleton.layers.train()
-    logits = probe.model_with(probe.run_layer)(torch.arange(5, 25)[None], use_cache=False, return_dict=True).logits
+    logits = probe.model_with(probe.run_layer)(sample_ids(skeleton, (1, 20)), use_cache=False, return_dict=True).logits
     skeleton.layers.eval()
     for hook in hooks:
         hook.remove()

@@ -39,6 +39,7 @@ class Probe:
         if is_shrunk:
             _shorten_vocabulary(self.embedding, skeleton.model.get_submodule(skeleton.head_name))
         _randomize(skeleton, seed)
+        _favour_few_experts(skeleton)
         self.embedding.weight = nn.Parameter(self.embedding.weight.contiguous())
         skeleton.model.eval()
 
@@ -117,6 +118,18 @@ def _randomize(skeleton: Skeleton, seed: int) -> None:
         else:
             value = _small_weight(leaf, parameter.shape, generator).to(parameter.dtype)
         setattr(module, leaf, nn.Parameter(value, requires_grad=False))
+
+
+def _favour_few_experts(skeleton: Skeleton) -> None:
+    """Stock experts run one by one, so the routers are made to send nearly all tokens to a few of them."""
+    favoured = 3 * getattr(skeleton.decoder.config, "num_experts_per_tok", skeleton.expert_count)
+    damped: dict[torch.Size, Tensor] = {}
+    for router in map(skeleton.model.get_submodule, skeleton.router_names):
+        weight = getattr(router, "weight", None)
+        if weight is not None and weight.ndim == 2 and len(weight) == skeleton.expert_count > favoured:
+            if weight.shape not in damped:
+                damped[weight.shape] = torch.cat([weight[:favoured], 0.01 * weight[favoured:]])
+            router.weight = nn.Parameter(damped[weight.shape], requires_grad=False)
 
 
 def _strides(module: nn.Module, parameter: Tensor) -> tuple[int, ...]:

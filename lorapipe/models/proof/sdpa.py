@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lorapipe.models.ops.attention import ignored_arguments
 from lorapipe.models.proof.probe import Probe
+from lorapipe.models.wiring.tracing import sample_ids
 
 _IMPLEMENTATION = "lorapipe_strict_sdpa"
 _SDPA = AttentionInterface()["sdpa"]
@@ -22,10 +23,10 @@ class _IgnoredArgumentError(Exception):
 def sdpa_ignores_an_argument(probe: Probe) -> bool:
     """A cap on the scores, say, which the probe's are too small to reach."""
     model = probe.model_with(probe.run_layer)
-    model.config._attn_implementation = _IMPLEMENTATION
+    probe.skeleton.model.config._attn_implementation = _IMPLEMENTATION
     try:
         with torch.no_grad():
-            model(torch.arange(5, 10)[None], use_cache=False)
+            model(sample_ids(probe.skeleton, (1, 5)), use_cache=False)
     except Exception as error:  # A model with an SDPA of its own does not know this name. The trials judge that one.
         return isinstance(error, _IgnoredArgumentError)
     return False

@@ -51,7 +51,7 @@ class Trials:
 
     def __post_init__(self) -> None:
         size = min(VOCAB_SIZE, len(self.probe.embedding.weight))
-        ids = np.random.default_rng(self.seed).integers(5, size, 3 * MIN_SHARED_PREFIX)
+        ids = np.random.default_rng(self.seed).integers(min(5, size // 2), size, 3 * MIN_SHARED_PREFIX)
         prefix, first, second, alone = np.split(ids, np.cumsum([MIN_SHARED_PREFIX + 1, 3, 8]))
         rows = np.concatenate([prefix, first]), alone[:9], np.concatenate([prefix, second])
         self._sequences = [TokenSequence(row, np.where(np.arange(len(row)) < _PROMPT, IGNORED, row)) for row in rows]
@@ -165,12 +165,12 @@ class _RefuseCounting(TorchFunctionMode):
 
 
 def _plain_experts(stock: Any) -> Experts:
-    projections = [
+    up, down = [
         ExpertProjection(stack.mT if is_transposed(stock) else stack, getattr(stock, f"{name}_bias", None), None)
         for name in projections_of(stock)
         for stack in [getattr(stock, name)]
     ]
-    return Experts(stock, *projections)
+    return Experts(stock, up, down)
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:

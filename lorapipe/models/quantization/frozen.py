@@ -5,12 +5,13 @@ matmul and dropped, in the backward pass too.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import bitsandbytes as bnb
 import torch
+import torch.nn.functional as F
 from bitsandbytes.functional import QuantState
 from torch import Tensor
 
@@ -30,12 +31,24 @@ class FrozenWeight(ABC):
 
     @abstractmethod
     def moved(self, move: Move) -> "FrozenWeight":
-        """A copy with `move` applied to each large tensor that it stores."""
+        """A copy with `move` applied to each tensor that is this matrix's own."""
+
+    @property
+    def layout(self) -> Hashable | None:
+        """Equal for matrices that differ only in their tensors' values. None if `dequantize_stacked` cannot work."""
+        return None
+
+    def dequantize_stacked(self) -> Tensor:
+        """[experts, outputs, inputs], once each of its tensors has been given the experts as a first axis."""
+        raise NotImplementedError
+
+    def on_device(self) -> "FrozenWeight":
+        return self
 
     def multiply(self, inputs: Tensor, out: Tensor) -> None:
         weight = self.dequantize()
         if weight.dtype == inputs.dtype:
-            torch.mm(inputs, weight.mT, out=out)
+            (torch.mm if inputs.ndim == 2 else torch.bmm)(inputs, weight.mT, out=out)
         else:
             out.copy_(inputs.to(weight.dtype) @ weight.mT)
 
@@ -44,15 +57,22 @@ class FrozenWeight(ABC):
         return (gradient.to(weight.dtype) @ weight).to(gradient.dtype)
 
     @property
-    def nbytes(self) -> int:
-        sizes = []
+    def tensors(self) -> list[Tensor]:
+        found = []
 
-        def count(tensor: Tensor) -> Tensor:
-            sizes.append(tensor.nbytes)
+        def note(tensor: Tensor) -> Tensor:
+            found.append(tensor)
             return tensor
 
-        self.moved(count)
-        return sum(sizes)
+        self.moved(note)
+        return found
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def _layout(self, *settings: Hashable) -> Hashable:
+        return type(self), settings, *((tensor.shape, tensor.dtype) for tensor in self.tensors)
 
 
 @dataclass(frozen=True)
@@ -69,6 +89,13 @@ class PlainWeight(FrozenWeight):
     def moved(self, move: Move) -> Self:
         return replace(self, matrix=move(self.matrix))
 
+    @property
+    def layout(self) -> Hashable:
+        return self._layout()
+
+    def dequantize_stacked(self) -> Tensor:
+        return self.matrix
+
 
 @dataclass(frozen=True)
 class FourBitWeight(FrozenWeight):
@@ -83,11 +110,30 @@ class FourBitWeight(FrozenWeight):
         return bnb.functional.dequantize_4bit(self.packed, self.state)
 
     def moved(self, move: Move) -> Self:
-        return replace(self, packed=move(self.packed), state=QuantState(**self._state_fields(move)))
+        packed, state = move(self.packed), _with(self.state, absmax=move(self.state.absmax))
+        if state.nested:
+            state.offset, state.state2 = move(state.offset), _with(state.state2, absmax=move(state.state2.absmax))
+        return replace(self, packed=packed, state=state)
 
-    def _state_fields(self, move: Move) -> dict[str, Any]:
-        names = ("shape", "code", "blocksize", "quant_type", "dtype", "offset", "state2")
-        return {"absmax": move(self.state.absmax), **{name: getattr(self.state, name) for name in names}}
+    @property
+    def layout(self) -> Hashable | None:
+        state = self.state
+        return None if self.shape.numel() % state.blocksize else self._layout(state.shape, state.quant_type)
+
+    def dequantize_stacked(self) -> Tensor:
+        state, scales = self.state, self.state.absmax
+        if inner := state.state2:  # The scales are quantized too, in blocks that must not span two experts.
+            padded = F.pad(scales, (0, -scales.shape[1] % inner.blocksize))
+            expanded = bnb.functional.dequantize_blockwise(padded, _with(inner, absmax=inner.absmax.flatten()))
+            scales = expanded[:, : scales.shape[1]] + state.offset.view(-1, 1)
+        shape = torch.Size((len(scales) * self.shape[0], self.shape[1]))
+        state = _with(state, absmax=scales.flatten(), shape=shape, offset=None, state2=None)
+        return bnb.functional.dequantize_4bit(self.packed.flatten(0, 1), state).view(len(scales), *self.shape)
+
+
+def _with(state: QuantState, **changes: Any) -> QuantState:
+    names = ("absmax", "shape", "code", "blocksize", "quant_type", "dtype", "offset", "state2")
+    return QuantState(**{name: getattr(state, name) for name in names} | changes)
 
 
 @dataclass(frozen=True)
@@ -152,6 +198,14 @@ class JoinedWeight(FrozenWeight):
     def moved(self, move: Move) -> Self:
         return replace(self, parts=tuple(part.moved(move) for part in self.parts))
 
+    @property
+    def layout(self) -> Hashable | None:
+        layouts = tuple(part.layout for part in self.parts)
+        return None if None in layouts else layouts
+
+    def dequantize_stacked(self) -> Tensor:
+        return torch.cat([part.dequantize_stacked() for part in self.parts], dim=1)
+
 
 @dataclass(frozen=True)
 class TransposedWeight(FrozenWeight):
@@ -166,6 +220,13 @@ class TransposedWeight(FrozenWeight):
 
     def moved(self, move: Move) -> Self:
         return replace(self, original=self.original.moved(move))
+
+    @property
+    def layout(self) -> Hashable | None:
+        return self.original.layout and self._layout(self.original.layout)
+
+    def dequantize_stacked(self) -> Tensor:
+        return self.original.dequantize_stacked().mT
 
 
 def transposed(weight: FrozenWeight) -> FrozenWeight:

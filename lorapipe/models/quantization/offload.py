@@ -60,10 +60,13 @@ class HostWeight(FrozenWeight):
         return self.stored.shape
 
     def dequantize(self) -> Tensor:
-        return self._prefetcher.fetch(self).dequantize()
+        return self.on_device().dequantize()
+
+    def on_device(self) -> FrozenWeight:
+        return self._prefetcher.fetch(self)
 
     def moved(self, move: Move) -> FrozenWeight:
         return self.stored.moved(move)
 
     def multiply(self, inputs: Tensor, out: Tensor) -> None:
-        self._prefetcher.fetch(self).multiply(inputs, out)
+        self.on_device().multiply(inputs, out)

@@ -22,6 +22,14 @@ _SHAPES = ((2, 5), (3, 7))
 """Rows and tokens. An axis is known by how it changes from one to the other."""
 
 
+def sample_ids(skeleton: Skeleton, shape: tuple[int, int]) -> Tensor:
+    """Tokens that differ where the vocabulary allows. The lowest ids are left out, as they are often special."""
+    embedding: Any = skeleton.model.get_submodule(skeleton.embedding_name)
+    size = len(embedding.weight)
+    first = min(5, size // 2)
+    return first + torch.arange(shape[0] * shape[1]).view(shape) % (size - first)
+
+
 def trace_wiring(skeleton: Skeleton, run_layer: StandIn) -> Wiring:
     """The skeleton needs weights, and on the CPU."""
     first, second = (trace_shape(skeleton, run_layer, shape) for shape in _SHAPES)
@@ -38,7 +46,7 @@ def trace_wiring(skeleton: Skeleton, run_layer: StandIn) -> Wiring:
 def trace_shape(skeleton: Skeleton, run_layer: StandIn, shape: tuple[int, int] = _SHAPES[0]) -> Wiring:
     """The wiring for one shape of batch, with all axes as numbers."""
     trunk, parts = Trunk(skeleton, torch.device("cpu")), skeleton.parts()
-    inputs = {"input_ids": 5 + torch.arange(shape[0] * shape[1]).view(shape)}
+    inputs = {"input_ids": sample_ids(skeleton, shape)}
     watch = _Watch(skeleton, run_layer)
     with watch:
         output = trunk.run(inputs, watch.parts, watch.call_layer)

@@ -1,6 +1,6 @@
 """compressed-tensors' INT4, INT8 and FP8, as llm-compressor writes them. Only such checkpoints import this module."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -54,6 +54,19 @@ class CompressedWeight(FrozenWeight):
             scales, settings = scales.index_select(1, self.groups), _ELEMENTWISE
             zero_points = None if zero_points is None else zero_points.index_select(1, self.groups)
         return dequantize(values, scales, zero_points, settings).to(self.dtype)
+
+    @property
+    def layout(self) -> Hashable | None:
+        settings = self.settings
+        splits_a_block = settings.strategy == "block" and self.shape[0] % settings.block_structure[0]
+        return None if splits_a_block or self.groups is not None else self._layout(self.columns, repr(settings))
+
+    def dequantize_stacked(self) -> Tensor:
+        count, rows = self.values.shape[:2]
+        # An expert's one scale becomes one for each of its rows.
+        each = rows if self.settings.strategy == "tensor" else -1
+        end_to_end = self.moved(lambda part: part.expand(count, each, -1).flatten(0, 1))
+        return end_to_end.dequantize().unflatten(0, (count, rows))
 
     def moved(self, move: Move) -> Self:
         zero_points, groups = (None if part is None else move(part) for part in (self.zero_points, self.groups))

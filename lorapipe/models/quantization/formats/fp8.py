@@ -1,6 +1,6 @@
 """FP8 with a scale for each block, channel or tensor, as DeepSeek, Qwen, Mistral and Meta publish it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Self
@@ -35,16 +35,24 @@ class Fp8Weight(FrozenWeight):
 
     @property
     def shape(self) -> torch.Size:
-        rows, columns = self.values.shape
+        rows, columns = self.values.shape[-2:]
         return torch.Size((rows, 2 * columns if self.values.dtype == torch.int8 else columns))
+
+    @property
+    def layout(self) -> Hashable:
+        return self._layout(self.block)
 
     def dequantize(self) -> Tensor:
         rows, columns = self.shape
         values, extra_rows, extra_columns = self.values, -rows % self.block[0], -columns % self.block[1]
         if extra_rows or extra_columns:  # Transformers takes whole blocks only.
             values = F.pad(values.view(torch.uint8), (0, extra_columns, 0, extra_rows)).view(values.dtype)
-        parts = {"weight": values, "weight_scale_inv": widened(self.scales, self.dtype)}
-        return Fp8Dequantize(None).convert(parts)["weight"][:rows, :columns].to(self.dtype)
+        parts = {"weight": values.flatten(0, -2), "weight_scale_inv": widened(self.scales, self.dtype).flatten(0, -2)}
+        expanded = Fp8Dequantize(None).convert(parts)["weight"].unflatten(0, values.shape[:-1])
+        return expanded[..., :rows, :columns].to(self.dtype)
+
+    def dequantize_stacked(self) -> Tensor:
+        return self.dequantize()
 
     def moved(self, move: Move) -> Self:
         return replace(self, values=move(self.values), scales=move(self.scales))

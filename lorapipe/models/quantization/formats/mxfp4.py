@@ -1,6 +1,6 @@
 """GPT-OSS's experts: blocks of 32 FP4 values, each with a power of two as its scale."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -25,11 +25,18 @@ class Mxfp4Weight(FrozenWeight):
     def shape(self) -> torch.Size:
         return torch.Size((len(self.blocks), self.blocks.shape[1] * BLOCK))
 
+    @property
+    def layout(self) -> Hashable:
+        return self._layout()
+
     def dequantize(self) -> Tensor:
-        # bfloat16 holds every value exactly. Transformers answers on the CPU if the GPU is full.
-        (matrix,) = convert_moe_packed_tensors(self.blocks[None], self.scales[None], dtype=torch.bfloat16)
         # Laid out as a plain matrix is, so that its matmuls give the same bits.
-        return matrix.mT.contiguous().to(self.blocks.device, self.dtype)
+        return self.moved(lambda part: part[None]).dequantize_stacked()[0].contiguous()
+
+    def dequantize_stacked(self) -> Tensor:
+        # bfloat16 holds every value exactly. Transformers answers on the CPU if the GPU is full.
+        matrices = convert_moe_packed_tensors(self.blocks, self.scales, dtype=torch.bfloat16)
+        return matrices.mT.to(self.blocks.device, self.dtype)
 
     def moved(self, move: Move) -> Self:
         return replace(self, blocks=move(self.blocks), scales=move(self.scales))
