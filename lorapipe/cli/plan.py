@@ -11,6 +11,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import nullcontext, redirect_stdout, suppress
 from typing import TYPE_CHECKING
 
+from lorapipe.cli.imports import without_garbage_collection
 from lorapipe.cli.options import add_config_arguments
 
 if TYPE_CHECKING:
@@ -55,10 +56,11 @@ def _make_report(args: Namespace) -> "Report":
     ranks = len(sizes) if isinstance(sizes, tuple) else choose_rank_count(config.pipeline_stages, None, gpus)
     config, _ = load_config(args.config, overrides=args.overrides, world_size=ranks)
 
-    from lorapipe.dataloader import load_tokenizer, prepare_data
-    from lorapipe.distributed.ranks import Ranks
-    from lorapipe.models import check_model
-    from lorapipe.planner import Planner, Report, tracing_errors
+    with without_garbage_collection():
+        from lorapipe.dataloader import load_tokenizer, prepare_data
+        from lorapipe.distributed.ranks import Ranks
+        from lorapipe.models import check_model
+        from lorapipe.planner import Planner, Report, tracing_errors
 
     check_model(config)
     tokenizer = load_tokenizer(config)

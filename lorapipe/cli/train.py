@@ -1,13 +1,12 @@
 """Train a model, starting one rank per GPU unless a launcher has done so."""
 
-import gc
 import json
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorapipe.cli.imports import without_garbage_collection
 from lorapipe.cli.options import add_config_arguments, check_launched_ranks, positive
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
     from lorapipe.distributed.context import join_run
 
     with ExitStack() as stack:
-        with _without_garbage_collection():
+        with without_garbage_collection():
             context = stack.enter_context(join_run(config.timeout_seconds))
             from lorapipe.dataloader import print_samples
             from lorapipe.distributed.outcome import record_run_folder
@@ -91,14 +90,3 @@ def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
                 record_run_folder(run.saver.folder)
                 train(run)
     return 0
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """The libraries' imports make many objects that last. Searching them for garbage takes over a second."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

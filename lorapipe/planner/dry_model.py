@@ -1,7 +1,8 @@
 """The model's real layers on the meta device, where they hold no weights and compute nothing but shapes."""
 
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+import copy
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from itertools import zip_longest
 from typing import Any
@@ -87,8 +88,14 @@ class DryModel:
         self.first_trainable_layer = model.first_trainable_layer
 
         firsts: dict[Hashable, int] = {}
-        self.kinds = tuple(firsts.setdefault(self._kind(index), index) for index in range(self.layer_count + 2))
+        forms = [self._form(index) for index in range(self.layer_count + 2)]
+        # The first trained layer needs no gradient of its input, and the last layer works for the trained tokens only.
+        lighter = self.first_trainable_layer, self.layer_count
+        self.kinds = tuple(
+            firsts.setdefault(index if index in lighter else form, index) for index, form in enumerate(forms)
+        )
         """For each layer, the first one like it."""
+        self._like = {index: firsts.get(forms[index], index) for index in lighter}
         self._layers = {index: model.build_layer(index).train() for index in firsts.values()}
         self.weights = {index: _weights_of(layer) for index, layer in self._layers.items()}
         ends = self._layers[0], self._layers[self.layer_count + 1]
@@ -100,7 +107,8 @@ class DryModel:
         for parameter in trained:
             parameter.grad = torch.empty_like(parameter)
 
-        self._batch, self._passes = cache(self._collate), cache(self._trace)
+        self._batch = cache(self._collate)
+        self._passes: Callable[..., Passes] = cache(self._trace)
 
     def batch_bytes(self, shape: BatchShape) -> BatchBytes:
         return self._batch(shape)[1]
@@ -115,6 +123,21 @@ class DryModel:
         # A flag that cannot matter to this layer is dropped, or the layer would be traced twice.
         recomputed, logged = recomputed and self.can_recompute(index), logged and index > self.layer_count
         return self._passes(self.kinds[index], shape, recomputed, logged, trains)
+
+    def along(self, first: BatchShape, second: BatchShape) -> "DryModel":
+        """A copy that reads its passes off the line through those of two shapes, and so traces no others.
+
+        The first trained layer and the last layer count as others of their kind, which hold a little more.
+        """
+
+        def estimate(index: int, shape: BatchShape, *flags: bool) -> Passes:
+            share = (shape.tokens - first.tokens) / (second.tokens - first.tokens)
+            ends = (astuple(self._passes(self._like.get(index, index), each, *flags)) for each in (first, second))
+            return Passes(*(start + share * (stop - start) for start, stop in zip(*ends, strict=True)))
+
+        estimated = copy.copy(self)
+        estimated._passes = cache(estimate)
+        return estimated
 
     def _trace(self, index: int, shape: BatchShape, recomputed: bool, logged: bool, trains: bool) -> Passes:
         model, layer = self.model, self._layers[index]
@@ -156,9 +179,9 @@ class DryModel:
         indices = [value for value in (*batch, *batch.spans) if isinstance(value, Tensor) and value.is_meta]
         return batch, BatchBytes(hidden, _bytes(indices), _bytes(arguments))
 
-    def _kind(self, index: int) -> Hashable:
-        """All that can make one layer's costs differ from another's."""
-        if not 0 < index < self.layer_count:  # The last decoder layer works for the trained tokens only.
+    def _form(self, index: int) -> Hashable:
+        """All that can make one layer's costs differ from another's, but for its place."""
+        if not 0 < index <= self.layer_count:
             return index
         model, first = self.model, self.first_trainable_layer
         quantizer, hqq = model.quantizer, model.quantization.hqq
@@ -168,7 +191,7 @@ class DryModel:
             stored_as = quantizer.applies_to(origin), hqq and str(hqq_settings(hqq, origin))
             packed = origin and model.source.packed_bytes(model.trainable.origins[parameter])
             parts.append((name, parameter.shape, parameter.requires_grad, origin and stored_as, packed))
-        return tuple(parts), model.proof.layer_kinds[index - 1], index >= first, index > first
+        return tuple(parts), model.proof.layer_kinds[index - 1], index >= first
 
 
 _ANCHOR = torch.empty(0, device=META, requires_grad=True)

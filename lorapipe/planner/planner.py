@@ -73,9 +73,16 @@ class Planner:
             return min(plans, key=lambda plan: plan.fullness)
         return min(fitting, key=_preference)
 
-    def costs(self, config: Config, stages: int, schedule: Schedule, workload: Workload | None = None) -> StageCosts:
-        """`workload` replaces the data's."""
-        dry = self._dry_model(config)
+    def costs(
+        self,
+        config: Config,
+        stages: int,
+        schedule: Schedule,
+        workload: Workload | None = None,
+        dry: DryModel | None = None,
+    ) -> StageCosts:
+        """`workload` replaces the data's, and `dry` the config's model."""
+        dry = dry or self._dry_model(config)
         if config.optimizer.type not in self._optimizers:
             self._optimizers[config.optimizer.type] = OptimizerCosts.of(config, dry.trained_dtype)
         optimizer = self._optimizers[config.optimizer.type]
@@ -93,7 +100,12 @@ class Planner:
                 yield stages, "dualpipev"
 
     def _dry_model(self, config: Config) -> DryModel:
-        key = config.load_in_4bit, config.quantization.model_dump_json(), str(config.offload_mlp_to_cpu)
+        key = (
+            config.load_in_4bit,
+            config.quantization.model_dump_json(),
+            str(config.offload_mlp_to_cpu),
+            config.expert_lora_rank,
+        )
         if key not in self._dry_models:
             self._dry_models[key] = DryModel(config, self.hardware, self._tokenizer_size, self._data.longest_sequence)
         return self._dry_models[key]

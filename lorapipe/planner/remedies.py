@@ -1,14 +1,12 @@
-"""What else would fit: the changes that rescue a run, and the longest rows that it could take."""
+"""The changes that would make a run fit."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from lorapipe.config import Config
 from lorapipe.config.findings import listed, show
-from lorapipe.objectives import RowKind
-from lorapipe.planner.plan import Plan, best_plan
+from lorapipe.planner.plan import Plan
 from lorapipe.planner.planner import Planner
 from lorapipe.planner.workload import BatchShape
 
@@ -19,7 +17,6 @@ Ladder = list[Keys]
 CHANGES_NUMBERS = ("optimizer.type", "load_in_4bit", "expert_lora_rank")
 """The other changes leave the training as it is, but for rounding and how rows fall into steps."""
 MOST_REMEDIES = 4
-LENGTH_TRIALS, LENGTH_TOLERANCE = 8, 0.02
 
 
 @dataclass(frozen=True)
@@ -124,42 +121,3 @@ def _same_step(config: Config, factor: float) -> Keys:
     if config.global_batch_size and not config.is_given("gradient_accumulation_steps"):
         return {}
     return {"gradient_accumulation_steps": round(config.gradient_accumulation_steps * factor)}
-
-
-def longest_sequence(planner: Planner, plan: Plan) -> int:
-    """The longest rows that fit on as many stages, up to the model's context, with all of their tokens trained.
-
-    Every micro-batch has the config's number of them, or one under a token budget. 0 if not even short ones fit.
-    """
-    costs = plan.costs
-    config = costs.config
-    rows = 1 if config.batch_size_tokens else config.micro_batch_size_per_gpu
-    sequences = rows * (2 if config.objective.rows == RowKind.PAIRS else 1)
-    if config.activation_checkpointing == "auto":
-        config = changed(config, {"activation_checkpointing": True})
-    schedule = costs.schedule if config.pipeline_schedule == "dualpipev" else "1f1b"
-
-    def fullness(length: int) -> float:
-        workload = costs.workload.with_all(BatchShape.of_rows(sequences, length))
-        roomiest = best_plan(planner.costs(config, costs.stages, schedule, workload), roomiest=True)
-        return roomiest.fullness if roomiest else math.inf
-
-    context = getattr(costs.dry.model.text_config, "max_position_embeddings", None) or 2**20
-    return _longest_fitting(fullness, min(costs.workload.largest.longest, context), context)
-
-
-def _longest_fitting(fullness: Callable[[int], float], start: int, limit: int) -> int:
-    """By secants, because each trial runs the layers again, and memory is nearly linear in the length."""
-    fits, fails, length, shortest = 0, limit + 1, max(start, 2), min(16, limit)
-    previous: tuple[int, float] | None = None
-    for _ in range(LENGTH_TRIALS):
-        level = fullness(length)
-        fits, fails = (length, fails) if level <= 1 else (fits, length)
-        if fails - fits <= max(1, LENGTH_TOLERANCE * fits) or fails <= shortest:
-            break
-        slope = (level - previous[1]) / (length - previous[0]) if previous else 0
-        aim = length + (1 - level) / slope if slope > 0 else length * (2 if level <= 1 else 0.5)
-        # A little to the far side of the estimate, so that the two bounds close in on it.
-        aim *= 1 + LENGTH_TOLERANCE / 3 * (1 if level <= 1 else -1)
-        previous, length = (length, level), min(max(round(aim), fits + 1, shortest), fails - 1)
-    return fits

@@ -10,9 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from lorapipe.planner.hardware import GIB
+from lorapipe.planner.longest import longest_sequence
 from lorapipe.planner.plan import Plan
 from lorapipe.planner.planner import Planner
-from lorapipe.planner.remedies import Remedy, find_remedies, longest_sequence
+from lorapipe.planner.remedies import Remedy, find_remedies
 from lorapipe.planner.stage_costs import Memory, StageLoad
 
 BAR_WIDTH = 50

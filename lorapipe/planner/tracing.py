@@ -30,6 +30,8 @@ class Trace(TorchDispatchMode):
         self._attended_pairs = sum(queries * (keys - queries / 2) for queries, keys in lengths)
         self.live = self._peak = 0
         self._seconds = 0.0
+        self._sizes: dict[weakref.ref, int] = {}
+        self._kernel_seconds: dict[Hashable, float] = {}
 
     def lap(self) -> tuple[int, float]:
         """The peak bytes and the seconds since the last lap."""
@@ -41,25 +43,31 @@ class Trace(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view:
             return func(*args, **kwargs)
-        result = _remembered(func, args, kwargs) if self._device_type == "meta" else func(*args, **kwargs)
-        inputs = list(self._own_tensors([*args, *kwargs.values()]))
+        inputs: list[Tensor] = []
+        key = func, tuple(kwargs), _form((*args, *kwargs.values()), inputs)
+        result = _remembered(key, func, args, kwargs) if self._device_type == "meta" else func(*args, **kwargs)
         old = {id(tensor.untyped_storage()) for tensor in inputs}
         new = [tensor for tensor in self._own_tensors([result]) if id(tensor.untyped_storage()) not in old]
         for storage in {tensor.untyped_storage() for tensor in new}:
             self.live += storage.nbytes()
-            weakref.finalize(storage, self._free, storage.nbytes())
+            self._sizes[weakref.ref(storage, self._free)] = storage.nbytes()
         self._peak = max(self._peak, self.live)
-        if (inputs or new) and func.overloadpacket not in _ALLOCATIONS and func is not aten._unsafe_view.default:
-            speeds = self._speeds
-            self._seconds += max(
-                self._operations(func, args, result) / speeds.operations,
-                sum(tensor.nbytes for tensor in inputs + new) / speeds.memory,
-                speeds.kernel_seconds,
-            )
+        if (seconds := self._kernel_seconds.get(key)) is None:
+            seconds = self._kernel_seconds[key] = self._time(func, args, result, [*self._own_tensors(inputs), *new])
+        self._seconds += seconds
         return result
 
-    def _free(self, size: int) -> None:
-        self.live -= size
+    def _time(self, func: Any, args: Any, result: Any, touched: list[Tensor]) -> float:
+        if not touched or func.overloadpacket in _ALLOCATIONS or func is aten._unsafe_view.default:
+            return 0.0
+        return max(
+            self._operations(func, args, result) / self._speeds.operations,
+            sum(tensor.nbytes for tensor in touched) / self._speeds.memory,
+            self._speeds.kernel_seconds,
+        )
+
+    def _free(self, storage: weakref.ref) -> None:
+        self.live -= self._sizes.pop(storage)
 
     def _own_tensors(self, values: Iterable[Any]) -> Iterator[Tensor]:
         for value in values:
@@ -93,10 +101,9 @@ _results: dict[Hashable, tuple[bool, list[tuple[Any, ...] | int]]] = {}
 """For a kernel and the forms of its arguments: whether it returns one tensor, and each one's form or argument."""
 
 
-def _remembered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _remembered(key: tuple[Any, ...], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Most meta kernels are slow Python, and layers, experts and the head's chunks call the same ones over again."""
     arguments = [*args, *kwargs.values()]
-    key = func, tuple(kwargs), _form(arguments)
     if key in _results:
         is_single, forms = _results[key]
         tensors = tuple(
@@ -107,11 +114,14 @@ def _remembered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     result = (_grouped_matmul if func is aten._grouped_mm.default else func)(*args, **kwargs)
     tensors = result if isinstance(result, tuple) else (result,)
-    if all(isinstance(tensor, Tensor) and tensor.is_meta for tensor in tensors) and _form(arguments) == key[2]:
+    if all(isinstance(tensor, Tensor) and tensor.is_meta for tensor in tensors) and _form(arguments, []) == key[2]:
         places = {id(argument): place for place, argument in enumerate(arguments)}
         storages = {id(argument.untyped_storage()) for argument in arguments if isinstance(argument, Tensor)}
         if all(id(tensor) in places or id(tensor.untyped_storage()) not in storages for tensor in tensors):
-            _results[key] = isinstance(result, Tensor), [places.get(id(tensor), _form(tensor)) for tensor in tensors]
+            _results[key] = (
+                isinstance(result, Tensor),
+                [places.get(id(tensor), _form(tensor, [])) for tensor in tensors],
+            )
     return result
 
 
@@ -121,7 +131,11 @@ def _grouped_matmul(left: Tensor, right: Tensor, offsets: Tensor, *_: Any, **__:
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
-def _form(value: Any) -> Any:
+def _form(value: Any, tensors: list[Tensor]) -> Any:
+    """All of it but the values of its tensors, which are added to the list."""
     if isinstance(value, Tensor):
+        tensors.append(value)
         return value.shape, value.stride(), value.dtype, value.device
-    return tuple(map(_form, value)) if isinstance(value, list | tuple) else (type(value), value)
+    if type(value) in (list, tuple):
+        return tuple([_form(each, tensors) for each in value])
+    return type(value), value

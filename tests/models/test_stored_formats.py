@@ -110,9 +110,7 @@ def test_gradients_are_those_of_the_same_values_unpacked(name, device, published
     assert_same(whole.gradients(ROWS), gradients_of(reference, token_losses(reference, ROWS).mean()))
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in FORMATS if FORMATS[name][0] not in ("llama", "mistral3")]
-)
+@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name][0] not in ("llama", "mistral3")])
 def test_experts_in_groups_have_the_same_gradients(name, published, monkeypatch):
     monkeypatch.setattr(experts, "FEW_EXPERTS", 1)
     checkpoint, adapter = published(name)
