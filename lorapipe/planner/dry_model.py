@@ -31,6 +31,8 @@ from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import BatchShape
 
 META = torch.device("meta")
+FEW_LAYERS = 32
+"""In a deeper model, what its first and last layers save is not worth tracing them apart."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class BatchBytes:
 
 
 class DryModel:
-    """Layers are numbered as in the pipeline. Only the first of each kind is built, and each cost is traced once."""
+    """Layers are numbered as in the pipeline. Only one of each kind is built, and each cost is traced once."""
 
     def __init__(self, config: Config, hardware: Hardware, tokenizer_size: int = 0, longest_sequence: int = 0) -> None:
         dtype = config.model_weight_dtype or ("bfloat16" if hardware.is_gpu else "float32")
@@ -87,16 +89,9 @@ class DryModel:
         self.layer_count = model.skeleton.layer_count
         self.first_trainable_layer = model.first_trainable_layer
 
-        firsts: dict[Hashable, int] = {}
-        forms = [self._form(index) for index in range(self.layer_count + 2)]
-        # The first trained layer needs no gradient of its input, and the last layer works for the trained tokens only.
-        lighter = self.first_trainable_layer, self.layer_count
-        self.kinds = tuple(
-            firsts.setdefault(index if index in lighter else form, index) for index, form in enumerate(forms)
-        )
-        """For each layer, the first one like it."""
-        self._like = {index: firsts.get(forms[index], index) for index in lighter}
-        self._layers = {index: model.build_layer(index).train() for index in firsts.values()}
+        self.kinds = self._find_kinds()
+        """For each layer, the one that is traced in its place."""
+        self._layers = {index: model.build_layer(index).train() for index in sorted(set(self.kinds))}
         self.weights = {index: _weights_of(layer) for index, layer in self._layers.items()}
         ends = self._layers[0], self._layers[self.layer_count + 1]
         embedding, head = ({*layer.parameters(), *_tables(layer)} for layer in ends)
@@ -125,14 +120,11 @@ class DryModel:
         return self._passes(self.kinds[index], shape, recomputed, logged, trains)
 
     def along(self, first: BatchShape, second: BatchShape) -> "DryModel":
-        """A copy that reads its passes off the line through those of two shapes, and so traces no others.
-
-        The first trained layer and the last layer count as others of their kind, which hold a little more.
-        """
+        """A copy that reads its passes off the line through those of two shapes, and so traces no others."""
 
         def estimate(index: int, shape: BatchShape, *flags: bool) -> Passes:
             share = (shape.tokens - first.tokens) / (second.tokens - first.tokens)
-            ends = (astuple(self._passes(self._like.get(index, index), each, *flags)) for each in (first, second))
+            ends = (astuple(self._passes(index, each, *flags)) for each in (first, second))
             return Passes(*(start + share * (stop - start) for start, stop in zip(*ends, strict=True)))
 
         estimated = copy.copy(self)
@@ -178,6 +170,16 @@ class DryModel:
         hidden = max(_bytes(model.empty_activations(index, batch)) for index in range(self.layer_count + 2))
         indices = [value for value in (*batch, *batch.spans) if isinstance(value, Tensor) and value.is_meta]
         return batch, BatchBytes(hidden, _bytes(indices), _bytes(arguments))
+
+    def _find_kinds(self) -> tuple[int, ...]:
+        # The first trained layer needs no gradient of its input, and the last layer works for the trained tokens only.
+        lighter = self.first_trainable_layer, self.layer_count
+        traced: dict[Hashable, int] = {}
+        kinds = {}
+        for index in sorted(range(self.layer_count + 2), key=lighter.__contains__):
+            stands_alone = index in lighter and self.layer_count <= FEW_LAYERS
+            kinds[index] = index if stands_alone else traced.setdefault(self._form(index), index)
+        return tuple(kind for _, kind in sorted(kinds.items()))
 
     def _form(self, index: int) -> Hashable:
         """All that can make one layer's costs differ from another's, but for its place."""

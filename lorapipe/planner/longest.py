@@ -37,18 +37,21 @@ def longest_sequence(planner: Planner, plan: Plan) -> int:
 
     context = getattr(costs.dry.model.text_config, "max_position_embeddings", None) or 2**20
     earlier = min(max(costs.workload.largest.longest, SHORTEST), context)
-    length, longest = min(4 * earlier, context) if plan.fits and earlier < context else earlier // 2, 0
+    length = min(4 * earlier, context) if plan.fits and earlier < context else earlier // 2
+    fits, fails, shortest = 0, context + 1, min(SHORTEST, context)
     for _ in range(TRIALS):
-        found = _longest_fitting(partial(fullness, costs.dry.along(shape(earlier), shape(length))), length, context)
-        longest = max(longest, length * (found >= length))
-        if length <= found <= (1 + 1.5 * TOLERANCE) * length or (not found and length <= SHORTEST):
+        found = _longest_fitting(partial(fullness, costs.dry.along(shape(earlier), shape(length))), length, fails - 1)
+        fits, fails = (length, fails) if found >= length else (fits, length)
+        if fails <= shortest or (fits == length and found <= (1 + 1.5 * TOLERANCE) * fits):
             break
-        aim = found if found == context else max(int(found * (1 - TOLERANCE / 2)), min(SHORTEST, context))
+        aim = found if found == context else max(int(found * (1 - TOLERANCE)), fits, shortest)
+        if aim == fits:
+            break
         # Attention and the head work in blocks, so the line through two close lengths could have any slope.
         if abs(aim - length) > 0.1 * aim or aim == earlier:
             earlier = length
         length = aim
-    return longest
+    return fits
 
 
 def _longest_fitting(fullness: Callable[[int], float], start: int, limit: int) -> int:

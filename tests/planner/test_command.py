@@ -3,6 +3,7 @@
 import pytest
 
 from lorapipe.cli import main
+from tests.planner.models import save_shape
 from tests.support.runs import to_toml
 
 PARTS = "weights", "adapters", "gradients", "optimizer", "activations", "workspace", "head"
@@ -60,3 +61,8 @@ def test_the_table_names_every_part_and_the_assumptions(write, llama, capsys):
 def test_mistakes_are_named(flags, message, write, llama, capsys):
     assert main(["plan", "--config", str(write(llama, [40] * 4)), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_smaller_adapters_on_the_experts_are_offered(write, plan_json, tmp_path):
+    path = write(save_shape(tmp_path / "model", "qwen3_moe", num_hidden_layers=2), [64] * 4, lora_rank=64)
+    assert {"expert_lora_rank": 16} in [remedy["set"] for remedy in plan_json(path, "5")["remedies"]]

@@ -78,9 +78,9 @@ def add_adapters(
     for module in adapted.modules():
         if isinstance(module, LoraLayer):
             module.lora_dropout[adapter] = nn.Dropout(dropout) if dropout else nn.Identity()
-    everything = dict(adapted.named_parameters(remove_duplicate=False))
-    saved = get_peft_model_state_dict(adapted, everything, adapter, save_embedding_layers=False)
-    return {name.removeprefix(PEFT_PREFIX): parameter for name, parameter in saved.items() if parameter.requires_grad}
+    trained = {name: each for name, each in adapted.named_parameters(remove_duplicate=False) if each.requires_grad}
+    saved = get_peft_model_state_dict(adapted, trained, adapter, save_embedding_layers=False)
+    return {name.removeprefix(PEFT_PREFIX): parameter for name, parameter in saved.items()}
 
 
 def _unwrap_whole_modules(skeleton: Skeleton, adapter: str, origins: dict[Tensor, str]) -> dict[Tensor, str]:

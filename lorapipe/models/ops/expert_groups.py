@@ -13,7 +13,7 @@ from torch import Tensor
 
 FEW_EXPERTS = 8
 """Up to this many run one by one, which costs few calls and no padding."""
-GPU_GROUP_BYTES = 2**28
+GPU_GROUP_BYTES = 2**29
 CPU_GROUP_BYTES = 2**22
 """The most that a group's expanded matrices take. On a CPU they should stay in its cache."""
 PADDING_SHARE, FREE_PADDING = 0.25, 8
