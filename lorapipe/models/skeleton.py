@@ -1,13 +1,14 @@
 """Transformers' model on the meta device: all of its names and shapes, and none of its weights."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
@@ -22,12 +23,23 @@ PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 _NAMES_ON_DISK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
 _UNDECLARED_EXPERTS = ("Llama4TextExperts",)
 """These are gated and transposed, but do not say so as all others do."""
+_RANDOM_FILLS = (Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
 
 Part = nn.Module | Tensor
 
 
 class UnsupportedModelError(Exception):
     """The model cannot be cut into a pipeline. The message says why, as a clause about "it"."""
+
+
+class NoMetaDraws(TorchFunctionMode):
+    """Filling a meta tensor with random numbers does nothing, and takes torch a millisecond."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _RANDOM_FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
+        return function(*args, **kwargs)
 
 
 def aliases(module_name: str) -> list[str]:
@@ -76,7 +88,7 @@ class Skeleton:
         has_text_model = model_config.get_text_config() is not model_config
         self.is_multimodal = has_text_model and type(model_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto_class = AutoModelForImageTextToText if self.is_multimodal else AutoModelForCausalLM
-        with torch.device("meta"):
+        with torch.device("meta"), NoMetaDraws():
             self.model = auto_class.from_config(model_config, dtype=dtype, attn_implementation="eager")
         _keep_in_float32(self.model, dtype)
         _compute_buffers(self.model)
@@ -202,5 +214,5 @@ def _compute_buffers(model: PreTrainedModel) -> None:
     for module in model.modules():
         for leaf, buffer in module.named_buffers(recurse=False):
             setattr(module, leaf, torch.zeros_like(buffer, device="cpu"))
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), NoMetaDraws():
         model.initialize_weights()
