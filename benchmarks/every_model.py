@@ -63,7 +63,7 @@ def _train_and_compare(model_type: str, folder: Path) -> Result:
     run = exactness.two_steps(folder / "plain", model, check=False)
     printed = " ".join(run.outputs[0].split())
     if refusal := re.search(r"cannot be trained exactly: (.*?)\.(?: |$)", printed):
-        return Result(model_type, "refused", refusal[1].partition(" (")[0].partition(" by ")[0])
+        return Result(model_type, "refused", re.sub(r" (\(|by \d).*", "", refusal[1]))
     assert not any(run.statuses), run.output
     error = exactness.assert_exact(run, model)
     exactness.assert_merge_has_the_trained_loss(run)

@@ -23,7 +23,7 @@ PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 _NAMES_ON_DISK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
 _UNDECLARED_EXPERTS = ("Llama4TextExperts",)
 """These are gated and transposed, but do not say so as all others do."""
-_RANDOM_FILLS = (Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
+_RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 
 Part = nn.Module | Tensor
 
@@ -32,12 +32,15 @@ class UnsupportedModelError(Exception):
     """The model cannot be cut into a pipeline. The message says why, as a clause about "it"."""
 
 
-class NoMetaDraws(TorchFunctionMode):
+class _NoMetaDraws(TorchFunctionMode):
     """Filling a meta tensor with random numbers does nothing, and takes torch a millisecond."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in _RANDOM_FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+        if (
+            getattr(function, "__name__", "") in _RANDOM_FILLS
+            and (tensor := args[0] if args else kwargs["tensor"]).is_meta
+        ):
             return tensor
         return function(*args, **kwargs)
 
@@ -88,7 +91,7 @@ class Skeleton:
         has_text_model = model_config.get_text_config() is not model_config
         self.is_multimodal = has_text_model and type(model_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto_class = AutoModelForImageTextToText if self.is_multimodal else AutoModelForCausalLM
-        with torch.device("meta"), NoMetaDraws():
+        with torch.device("meta"), _NoMetaDraws():
             self.model = auto_class.from_config(model_config, dtype=dtype, attn_implementation="eager")
         _keep_in_float32(self.model, dtype)
         _compute_buffers(self.model)
@@ -214,5 +217,5 @@ def _compute_buffers(model: PreTrainedModel) -> None:
     for module in model.modules():
         for leaf, buffer in module.named_buffers(recurse=False):
             setattr(module, leaf, torch.zeros_like(buffer, device="cpu"))
-    with torch.random.fork_rng(devices=[]), NoMetaDraws():
+    with torch.random.fork_rng(devices=[]), _NoMetaDraws():
         model.initialize_weights()
