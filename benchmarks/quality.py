@@ -69,6 +69,27 @@ def quantizers(folder: Path, data: Path) -> None:
         print("{}: held-out loss {:.4f} to {:.4f}".format(name, *run.series("eval/test/loss")))
 
 
+def other_families(folder: Path, data: Path) -> None:
+    problems = [json.loads(line) for line in (data / "gsm8k_train.jsonl").read_text().splitlines()[:16]]
+    for model in ("distilbert/distilgpt2", "allenai/OLMo-2-0425-1B-Instruct"):
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        texts = [f"Question: {problem['question']}\nAnswer: {problem['answer']}" for problem in problems]
+        rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer(texts)["input_ids"]]
+        config = {
+            "model": model,
+            "datasets": [{"dataset_path": write_rows(folder / "train.jsonl", rows[4:])}],
+            "eval_datasets": [{"name": "test", "dataset_path": write_rows(folder / "test.jsonl", rows[:4])}],
+            "pipeline_stages": 2,
+            "gradient_accumulation_steps": 3,
+            "eval_before_first_step": True,
+            "optimizer": {"lr": 3e-4},
+        }
+        before, after = train(folder / model, config).series("eval/test/loss")
+        with torch.no_grad():
+            stock = token_losses(load_model(model), rows[:4]).mean().item()
+        print(f"{model}: held-out loss {before:.6f} to {after:.6f}. Stock Transformers starts at {stock:.6f}.")
+
+
 def dpo(folder: Path, data: Path) -> None:
     pairs = {"dataset_path": write_rows(folder / "pairs.jsonl", short_pairs(data))}
     config = {"model": MODEL, "datasets": [pairs], "rl": {"method": "dpo"}, "gradient_accumulation_steps": 12}
@@ -77,7 +98,7 @@ def dpo(folder: Path, data: Path) -> None:
         print(f"{tag} by epoch:", ", ".join(f"{value:.4f}" for value in run.series(f"train/{tag}")))
 
 
-CASES = {"held-out": held_out, "quantizers": quantizers, "dpo": dpo}
+CASES = {"held-out": held_out, "quantizers": quantizers, "other-families": other_families, "dpo": dpo}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

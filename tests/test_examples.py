@@ -10,7 +10,7 @@ import pytest
 
 from lorapipe.cli import main
 from lorapipe.config import load_config
-from tests.planner.models import LLAMA_3_70B, dataset_of, save_shape
+from tests.planner.models import LLAMA_3_70B, MIXTURES, dataset_of, save_shape
 from tests.support.oracle import load_model
 from tests.support.runs import train, write_config, write_rows
 
@@ -25,8 +25,7 @@ SHAPES = {
     "meta-llama/Meta-Llama-3-8B": _LLAMA_8B,
     "meta-llama/Llama-3.3-70B-Instruct": LLAMA_3_70B,
     "mistralai/Mixtral-8x7B-Instruct-v0.1": {"model_type": "mixtral"},  # Transformers' defaults are this model's.
-    "openai/gpt-oss-120b": {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
-    "models/qwen4-moe": {"model_type": "qwen4_moe_text"},
+    **MIXTURES,
     "Qwen/Qwen3-32B": LLAMA_3_70B
     | {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 5120, "intermediate_size": 25600}
     | {"num_hidden_layers": 64, "head_dim": 128},

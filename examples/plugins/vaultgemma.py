@@ -9,7 +9,7 @@ from lorapipe import CausalLMPipe
 
 
 class VaultGemmaPipe(CausalLMPipe):
-    """The layers are Transformers' own, so only what `VaultGemmaForCausalLM` does outside them is stated here."""
+    """Stating the cap spares each chunk of logits a call of the model's `forward`."""
 
     model_types = ("vaultgemma",)
 

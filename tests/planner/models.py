@@ -16,6 +16,10 @@ LLAMA_3_70B = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
     "tie_word_embeddings": False,
 }
+MIXTURES = {  # Transformers' defaults are these models'.
+    "openai/gpt-oss-120b": {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
+    "models/qwen4-moe": {"model_type": "qwen4_moe_text"},
+}
 
 
 def save_shape(folder, model_type="llama", **shape):
