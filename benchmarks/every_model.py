@@ -9,6 +9,7 @@ named, their results are printed and the page is left alone. The exit status is 
 import argparse
 import contextlib
 import io
+import logging
 import multiprocessing
 import os
 import re
@@ -46,6 +47,7 @@ class Result:
 
 def try_type(model_type: str) -> Result:
     transformers.logging.set_verbosity_error()
+    logging.disable(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
         try:
             return _train_and_compare(model_type, Path(folder))

@@ -52,7 +52,7 @@ class Adapter:
         lora_config.base_model_name_or_path = None  # Else PEFT warns of a base that has moved.
         for module in skeleton.model.modules():
             for leaf, buffer in list(stored_buffers(module)):  # A module that trained whole is saved with these.
-                setattr(module, leaf, nn.Parameter(buffer.to("meta"), requires_grad=False))
+                setattr(module, leaf, nn.Parameter(buffer.to("meta", torch.float32), requires_grad=False))
         required = add_adapters(skeleton, lora_config, DEFAULT_ADAPTER)
         # Beside what trained, PEFT saves embeddings that were resized or adapted, from inside their wrappers.
         adapted = skeleton.model.state_dict(keep_vars=True)

@@ -75,6 +75,8 @@ class ModelExport:
         for name, tensor in self._trained_weights():
             # An adapter that ties its whole modules is saved under both names.
             yield from ((PEFT_PREFIX + alias, tensor) for alias in aliases[parameters[name]])
+        for name in self._model.trainable.saved_buffers[self._ranks.rank :: self._ranks.world_size]:
+            yield PEFT_PREFIX + name, self._model.source.read(name)
 
     def _frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Read again from the source, with the ranks taking turns, since no stage holds a vision tower."""

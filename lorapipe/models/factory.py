@@ -1,21 +1,25 @@
 """From a config to the pipe class for its model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from transformers import PreTrainedConfig
 
 from lorapipe.config import Config
 from lorapipe.core.pretrained import read_model_config
+from lorapipe.errors import UserError
 from lorapipe.models.architectures import AutoForCausalLMPipe
 from lorapipe.models.features import Proof
 from lorapipe.models.pipe import ARCHITECTURES, CausalLMPipe
+from lorapipe.models.skeleton import UnsupportedModelError
 
 
 def check_model(config: Config) -> Proof:
     """Refuse a model that cannot be trained exactly, before the data is tokenized for it."""
     model_config = read_model_config(config.model, config.revision)
-    return _pipe_class(model_config).prove(config, model_config)
+    with _explaining_refusal(config, model_config):
+        return _pipe_class(model_config).prove(config, model_config)
 
 
 def open_model(
@@ -28,16 +32,30 @@ def open_model(
     proof: Proof | None = None,
 ) -> CausalLMPipe:
     model_config = read_model_config(config.model, config.revision)
-    return _pipe_class(model_config)(
-        config,
-        model_config,
-        device,
-        tokenizer_size=tokenizer_size,
-        longest_sequence=longest_sequence,
-        special_tokens=special_tokens,
-        proof=proof,
-    )
+    with _explaining_refusal(config, model_config):
+        return _pipe_class(model_config)(
+            config,
+            model_config,
+            device,
+            tokenizer_size=tokenizer_size,
+            longest_sequence=longest_sequence,
+            special_tokens=special_tokens,
+            proof=proof,
+        )
+
+
+@contextmanager
+def _explaining_refusal(config: Config, model_config: PreTrainedConfig) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedModelError as reason:
+        raise UserError(
+            f"model = '{config.model}', of the type '{model_config.model_type}', cannot be trained exactly: {reason}."
+        ) from reason
 
 
 def _pipe_class(model_config: PreTrainedConfig) -> type[CausalLMPipe]:
-    return ARCHITECTURES.get(model_config.get_text_config().model_type, AutoForCausalLMPipe)
+    try:
+        return ARCHITECTURES.get(model_config.get_text_config().model_type, AutoForCausalLMPipe)
+    except ValueError as error:
+        raise UnsupportedModelError("it has more than one text model") from error

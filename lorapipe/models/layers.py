@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lorapipe.core.stages import Activations, Predictions
 from lorapipe.core.token_batch import TokenBatch, as_single_tokens
+from lorapipe.errors import UserError
 from lorapipe.models.circuit import Circuit
 from lorapipe.models.lora.active import with_adapter
 from lorapipe.models.ops import routing
@@ -19,7 +20,7 @@ from lorapipe.models.ops.head import ChunkedHead
 from lorapipe.models.ops.tables import HostTable
 from lorapipe.models.skeleton import Part
 from lorapipe.models.views import view, with_wrapped
-from lorapipe.models.wiring.calls import invoke, leaf_at, with_leaves
+from lorapipe.models.wiring.calls import invoke, leaf_at, leaves, with_leaves
 
 
 class Parts(nn.Module):
@@ -93,7 +94,13 @@ class DecoderLayerPipe(nn.Module):
 
         if prefetch := self._prefetch:
             prefetch()
+        given = leaves(call)
         result = invoke(layer, call)
+        if {*leaves(result), *(leaves(call).keys() - given)} - {*ports.outputs}:
+            raise UserError(
+                f"This model cannot be trained on rows of {batch.input_ids.shape[1]} tokens: layer {self._index} then "
+                "passes on a tensor that it does not make for short rows. Lower sequence_len."
+            )
         slots |= {slot: leaf_at(result, path) for path, slot in ports.returns}
         slots |= {slot: leaf_at(call, path) for path, slot in ports.writes}
         if prefetch and (hidden := slots[ports.returns[0].slot]).requires_grad:

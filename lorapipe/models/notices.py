@@ -1,7 +1,7 @@
 """What to tell the user of a model before it loads: the keys that do not fit it, and the paths that it takes."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,17 @@ def check_fit(config: Config, skeleton: Skeleton, features: Features, longest_se
             f"The data has a row of {longest_sequence} tokens, and the model has learned only {limit} positions. Set "
             f"the dataset's sequence_len to {limit} or less."
         )
+
+
+def check_full_fine_tune(skeleton: Skeleton, split_names: Sequence[str]) -> None:
+    if split_names:
+        raise UserError(
+            f"full_fine_tune could not export this model: {split_names[0]} is only a part of a tensor on disk. "
+            "Train an adapter, and merge it."
+        )
+    dtype, parameters = skeleton.model.dtype, skeleton.model.named_parameters()
+    if wider := [name for name, parameter in parameters if skeleton.is_text(name) and parameter.dtype != dtype]:
+        logger.warning("Weights that Transformers keeps in float32, such as %s, are rounded if they train.", wider[0])
 
 
 def warn_of_plain_stacks(skeleton: Skeleton, quantizable: Mapping[str, bool]) -> None:

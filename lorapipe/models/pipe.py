@@ -34,7 +34,7 @@ from lorapipe.models.proof.cache import cached_proof
 from lorapipe.models.proof.search import prove
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.quantization.saved import pop_saved_quantization, quantization_for
-from lorapipe.models.skeleton import Part, Skeleton, UnsupportedModelError
+from lorapipe.models.skeleton import Part, Skeleton
 from lorapipe.models.views import deep_view
 from lorapipe.models.wiring.trunk import is_logit_transform
 
@@ -92,7 +92,9 @@ class CausalLMPipe:
         self.text_config = skeleton.decoder.config
         self.has_new_rows = bool(config.add_tokens) and tokenizer_size > self.text_config.vocab_size
         if self.has_new_rows:
-            skeleton.model.resize_token_embeddings(tokenizer_size, mean_resizing=False)
+            skeleton.resize_vocabulary(tokenizer_size)
+        if config.full_fine_tune:
+            notices.check_full_fine_tune(skeleton, self.source.split_names)
         self.exported_config = copy.deepcopy(skeleton.model.config)
         skeleton.switch_outputs_off()
         if not config.objective.allows_dropout:
@@ -121,18 +123,12 @@ class CausalLMPipe:
         """Check the pipeline against the stock model, or recall that it was checked. The weights play no part."""
         can_pack = cls.can_pack and config.sample_packing
         is_cacheable = cls.__module__.startswith("lorapipe.") and not config.plugins
-        try:
-            return cached_proof(
-                model_config,
-                (cls, can_pack),
-                cache_folder(config.cache_dir) / "proofs" if is_cacheable else None,
-                partial(prove, model_config, cls.specialize_layer, can_pack=can_pack),
-            )
-        except UnsupportedModelError as reason:
-            raise UserError(
-                f"model = '{config.model}', of the type '{model_config.model_type}', cannot be trained exactly: "
-                f"{reason}."
-            ) from reason
+        return cached_proof(
+            model_config,
+            (cls, can_pack),
+            cache_folder(config.cache_dir) / "proofs" if is_cacheable else None,
+            partial(prove, model_config, cls.specialize_layer, can_pack=can_pack),
+        )
 
     def transform_logits(self, logits: Tensor) -> Tensor:
         """What to make of the head's output. Unless a subclass says, the model's own `forward` does that."""

@@ -93,6 +93,7 @@ class Skeleton:
         auto_class = AutoModelForImageTextToText if self.is_multimodal else AutoModelForCausalLM
         with torch.device("meta"), _NoMetaDraws():
             self.model = auto_class.from_config(model_config, dtype=dtype, attn_implementation="eager")
+        _drop_values(self.model)
         _keep_in_float32(self.model, dtype)
         _compute_buffers(self.model)
 
@@ -149,6 +150,16 @@ class Skeleton:
         """From now on the text model is the layers and these parts, which are all that a row of text goes through."""
         self._text_prefixes = tuple(f"{name}." for name in (self.layers_name, *parts))
 
+    def resize_vocabulary(self, size: int) -> None:
+        old_size = self.decoder.config.vocab_size
+        shapes = {name: tensor.shape for name, tensor in self.model.state_dict().items()}
+        self.model.resize_token_embeddings(size, mean_resizing=False)
+        for name, tensor in self.model.state_dict().items():
+            is_by_token = tensor.shape != shapes[name] or (not tensor.is_floating_point() and old_size in tensor.shape)
+            is_known = name.startswith((f"{self.embedding_name}.", f"{self.head_name}."))
+            if is_by_token and tensor.ndim > 1 and self.is_text(name) and not is_known:
+                raise UnsupportedModelError(f"add_tokens would have to grow its table {name} too")
+
     def switch_outputs_off(self) -> None:
         """A published config may ask for attention weights or router logits, which the stand-ins do not have."""
         for config in (self.model.config, self.decoder.config):
@@ -202,6 +213,13 @@ def _decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
         (layers for layers in lists if layers not in inner),
         key=lambda layers: (len(layers) == count, sum(parameter.numel() for parameter in layers.parameters())),
     )
+
+
+def _drop_values(model: nn.Module) -> None:
+    """Some of torch's constructors ignore the default device, and their random values could be taken for weights."""
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
 
 
 def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:

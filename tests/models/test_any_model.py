@@ -7,6 +7,8 @@ from functools import cache
 import pytest
 import torch
 
+from lorapipe.errors import UserError
+from lorapipe.models import open_model
 from lorapipe.models.ops.tables import HostTable
 from tests.support.every_type import save_tiny
 from tests.support.exactness import (
@@ -17,13 +19,14 @@ from tests.support.exactness import (
     assert_trains_as_nf4,
     two_steps,
 )
-from tests.support.in_process import WholeModel
-from tests.support.oracle import assert_same, assert_step_matches, load_model, one_step
+from tests.support.in_process import WholeModel, make_config
+from tests.support.oracle import assert_same, assert_step_matches, load_model, one_step, token_losses
 from tests.support.runs import train
 
 MECHANISMS = {
     "gpt2": "learned positions, Conv1D",
     "bloom": "ALiBi, attention of its own",
+    "diffllama": "two calls of attention, parameters that are made on the CPU",
     "granite": "multipliers in the model's forward",
     "deepseek_v3": "latent attention, shared experts",
     "deepseek_v4": "several hidden streams, routing by token id",
@@ -95,7 +98,8 @@ def test_the_experts_adapters_have_their_own_rank_at_the_same_scale(use_rslora, 
     adapted = [module for module in load_model(model, run.folder / "final").modules() if hasattr(module, "r")]
     ranks = {getattr(module, "parameter_name", None): module.r["default"] for module in adapted}
     assert ranks == {None: 4, "down_proj": 1, "gate_up_proj": 2}
-    at_one_rank = WholeModel(model, "meta", lora_rank=4, lora_alpha=6, use_rslora=use_rslora).model.skeleton.model
+    config = make_config(model, lora_rank=4, lora_alpha=6, use_rslora=use_rslora)
+    at_one_rank = open_model(config, torch.device("meta")).skeleton.model
     scales = [module.scaling["default"] for module in at_one_rank.modules() if hasattr(module, "r")]
     assert [module.scaling["default"] for module in adapted] == pytest.approx(scales)
 
@@ -111,3 +115,34 @@ def test_large_frozen_tables_stay_on_the_host(model_type, count, tiny):
     layers = WholeModel(tiny(model_type)).layers
     assert sum(isinstance(module, HostTable) for module in layers.modules()) == count
     assert not any(isinstance(module, torch.nn.Embedding) for module in layers.modules())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("gpt2", {"target_modules": ["c_attn", "lm_head"], "use_dora": True}),
+        ("deepseek_v4", {"modules_to_save": ["gate"], "target_modules": ["q_a_proj"]}),
+    ],
+    ids=["Conv1D beside a linear layer", "whole modules with buffers"],
+)
+def test_unusual_adapters_load_in_peft_merge_and_train_on(model_type, keys, tiny, tmp_path):
+    run = two_steps(tmp_path, tiny(model_type), pipeline_stages=2, **keys)
+    assert_merge_has_the_trained_loss(run)
+    in_peft = token_losses(load_model(tiny(model_type), run.folder / "epoch1"), ROWS).mean().item()
+    again = WholeModel(tiny(model_type), init_adapter=run.folder / "epoch1").losses(ROWS).mean().item()
+    assert [in_peft, again] == pytest.approx([run.series("train/loss")[1]] * 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "message"),
+    [
+        ("gemma4_text", {"add_tokens": ["<new>"]}, "grow its table model.embed_tokens_per_layer"),
+        ("deepseek_v4", {"add_tokens": ["<new>"]}, "grow its table .*tid2eid"),
+        ("gemma4_text", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling. cannot be applied"),
+        ("sarvam_moe", {"full_fine_tune": True}, "could not export this model"),
+        ("llama4_text", {"target_modules": ["router"]}, "the model has no 'router'"),
+    ],
+)
+def test_what_a_model_cannot_do_is_refused_before_it_loads(model_type, keys, message, tiny):
+    with pytest.raises(UserError, match=message):
+        WholeModel(tiny(model_type), "meta", tokenizer_size=400, **keys)

@@ -162,3 +162,11 @@ def test_the_next_start_reads_the_proof_from_the_cache(llama, tied_llama, tmp_pa
     assert (start(llama), len(proved)) == (first, 2)
     start(tied_llama)
     assert len(proved) == 3
+
+
+def test_a_tensor_that_only_long_rows_pass_between_layers_stops_the_run(tmp_path):
+    model = save_tiny(tmp_path / "model", "kolibri1_1")
+    AutoConfig.from_pretrained(model, index_topk=72).save_pretrained(model)
+    assert not features_of_exact(model).packing
+    with pytest.raises(UserError, match=r"rows of 130 tokens: layer \d then passes on a tensor"):
+        WholeModel(model).losses(make_rows((130,)))

@@ -199,6 +199,14 @@ BY_TYPE = {
     },
     "gemma3n_text": {**_SHARED_KEYS, "laurel_rank": 16, "activation_sparsity_pattern": [0.8] * 2 + [0.0] * 4},
     "gemma4": {"vision_config": {}},
+    "gemma4_assistant": {
+        "text_config": _by_name(
+            {
+                "hidden_size_per_layer_input vocab_size_per_layer_input num_kv_shared_layers": 0,
+                "enable_moe_block use_double_wide_mlp": False,
+            }
+        )
+    },
     "gemma4_text": {**_GEMMA4, "enable_moe_block": True},
     "gemma4_unified_text": _GEMMA4,
     "glm4_moe": {"head_dim": 16, "attention_bias": True, "use_qk_norm": True},

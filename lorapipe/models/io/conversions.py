@@ -69,6 +69,11 @@ class Conversions:
             origins[name].keys_by_pattern[pattern].append(key)
         return origins, unplaced
 
+    def is_split(self, name: str) -> bool:
+        """Whether it is one of several that Transformers makes of one tensor on disk."""
+        splitting = (each.target_patterns for each in self._converters if len(each.target_patterns) > 1)
+        return any(pattern in name for patterns in splitting for pattern in patterns)
+
     def module_names(self, name: str) -> list[str]:
         """What a `quantization_config` may call a weight's module. Experts also go by the first one's name."""
         saved, _ = rename_source_key(name, *self._reversed, reverse=True)

@@ -59,7 +59,7 @@ class ModuleLoader:
         self.group_bytes = CPU_GROUP_BYTES if device.type == "cpu" else GPU_GROUP_BYTES
         self.trained: dict[str, nn.Parameter] = {}
 
-        self._adapter_weights.check(dict(trainable.parameters))
+        self._adapter_weights.check(dict(trainable.parameters), trainable.saved_buffers)
         source.check(name for name in self._origins.values() if skeleton.is_text(name))
         for tensor, name in self._origins.items():
             if self._is_quantizable(tensor):

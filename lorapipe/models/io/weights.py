@@ -71,6 +71,10 @@ class WeightSource:
     def check(self, names: Iterable[str]) -> None:
         """Refuse a source that cannot give all of these."""
 
+    @property
+    def split_names(self) -> list[str]:
+        return list(filter(self._conversions.is_split, self._blanks))
+
     def extra_tensors(
         self, start: int = 0, step: int = 1, dtype: torch.dtype | None = None
     ) -> Iterator[tuple[str, Tensor]]:

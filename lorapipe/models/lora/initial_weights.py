@@ -1,6 +1,7 @@
 """The values that the adapters start from."""
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -27,12 +28,13 @@ class AdapterWeights:
             except (OSError, SafetensorError) as error:
                 raise UserError(f"init_adapter: cannot read {self._path}: {error}") from error
 
-    def check(self, trainable: dict[str, Tensor]) -> None:
+    def check(self, trainable: dict[str, Tensor], buffers: Collection[str] = ()) -> None:
         """Every adapter tensor must have its place in the model, and every adapter its tensors."""
         if not self._path:
             return
+        known = {*trainable, *buffers}
         # PEFT saves the frozen embedding beside an adapter on it.
-        unused = [name for name in self._shapes if name not in trainable and ".base_layer.weight" not in name]
+        unused = [name for name in self._shapes if name not in known and ".base_layer.weight" not in name]
         faults = [f"the model has no place for {name}" for name in unused]
         for name, parameter in trainable.items():
             if name not in self._shapes and ".lora_" in name:

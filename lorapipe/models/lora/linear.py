@@ -1,9 +1,11 @@
 """A frozen matrix and its LoRA as one operation, whatever form the matrix is stored in."""
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -102,6 +104,12 @@ class FrozenLinear(nn.Module):
 
 class FusedLoraLinear(lora.Linear):
     """PEFT's layer, with its parameters and their names, on the fused operation."""
+
+    def __init__(self, base_layer: nn.Module, adapter_name: str, config: LoraConfig, **options: Any) -> None:
+        # The config has one flag for all targets, and GPT-2 has both kinds.
+        config = copy.copy(config)
+        config.fan_in_fan_out = isinstance(base_layer, Conv1D)
+        super().__init__(base_layer, adapter_name, config=config, **options)
 
     def forward(self, inputs: Tensor) -> Tensor:
         base = self.base_layer

@@ -37,6 +37,8 @@ class Targets:
             # On a GPU, Mamba's fused kernel reads this matrix itself and never calls the module.
             if hasattr(module, "A_log") and hasattr(module, "D"):
                 idle.add(f"{name}.out_proj")
+            if isinstance(module, nn.Linear) and not is_linear(module):  # PEFT would wrap it as a plain linear layer.
+                idle.add(name)
             if name in idle:
                 continue
             if is_linear(module) or isinstance(module, nn.Embedding):

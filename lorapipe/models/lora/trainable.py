@@ -25,6 +25,8 @@ class Trainable:
     origins: dict[Tensor, str]
     """The base model's tensor that each parameter or stored buffer starts from, frozen or not. Adapters have none."""
     lora_config: LoraConfig | None
+    saved_buffers: tuple[str, ...] = ()
+    """Those of the modules that train whole. They do not change, but PEFT expects them in the adapter."""
 
 
 def mark_trainable(config: Config, skeleton: Skeleton, targets: Targets, adapter: str) -> Trainable:
@@ -42,8 +44,9 @@ def mark_trainable(config: Config, skeleton: Skeleton, targets: Targets, adapter
     dropout = config.lora_dropout if config.objective.allows_dropout else 0.0
     parameters = add_adapters(skeleton, lora_config, adapter, dropout)
     targets.check_adapted(skeleton)
-    origins |= _unwrap_whole_modules(skeleton, adapter, origins)
-    return Trainable(parameters, origins, lora_config)
+    copies = _unwrap_whole_modules(skeleton, adapter, origins)
+    buffers = tuple(name for tensor, name in copies.items() if not isinstance(tensor, nn.Parameter))
+    return Trainable(parameters, origins | copies, lora_config, buffers)
 
 
 def _pick_own_weights(config: Config, skeleton: Skeleton) -> dict[str, nn.Parameter]:

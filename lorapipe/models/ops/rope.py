@@ -18,6 +18,7 @@ from lorapipe.models.views import view
 
 logger = logging.getLogger(__name__)
 
+_CONTEXT = "max_position_embeddings"
 _SCALING_KEYS = {
     "type",
     "factor",
@@ -43,6 +44,8 @@ def apply_context_keys(text_config: PreTrainedConfig, keys: ContextKeys) -> None
             f"rope_theta and [rope_scaling] do not apply: a {text_config.model_type} model has no rotary positions "
             "that they could change."
         )
+    if keys.rope_scaling and (parameters["rope_type"] == "proportional" or not hasattr(text_config, _CONTEXT)):
+        raise UserError(f"[rope_scaling] cannot be applied to the positions of a {text_config.model_type} model.")
     if keys.rope_theta:
         parameters["rope_theta"] = keys.rope_theta
     if scaling := keys.rope_scaling:

@@ -59,6 +59,8 @@ class LayerWiring:
     result_length: int | None
     """If it returns a tuple."""
     overwrites_inputs: bool
+    outputs: tuple[Path, ...] = ()
+    """Of all tensors that it returned or wrote when it was traced, whether or not they are read."""
 
     def result(self, tensors: Mapping[int, Tensor]) -> Any:
         """What the layer would have returned, with None for whatever nobody reads."""

@@ -161,7 +161,7 @@ class _Watch(TorchFunctionMode):
         return Wiring(
             tuple(map(self._slot, read)),
             tuple(
-                LayerWiring(ports(reads), ports(written), ports(returned), length, overwrites)
+                LayerWiring(ports(reads), ports(written), ports(returned), length, overwrites, (*returned, *written))
                 for reads, (written, returned, length, overwrites) in zip(self._reads, self._made, strict=True)
             ),
             *(tuple(sorted(parts)) for parts in (self._embedding_parts, self._final_parts, self._head_parts)),
