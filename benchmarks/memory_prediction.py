@@ -39,6 +39,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "gemma2": {"sliding_window": 128, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 256},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 384},
+    "qwen3_moe": {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 64},
 }
 
 
@@ -98,6 +99,7 @@ CASES = [
     ),
     Case("MoE", "mixtral", 256, 2, {"load_balancing_loss_coef": 0.01}),
     Case("MoE, nf4, 2 experts offloaded", "mixtral", 512, 3, NF4 | RECOMPUTED | {"offload_mlp_to_cpu": 2}),
+    Case("MoE, nf4, 32 experts in groups", "qwen3_moe", 512, 2, NF4 | RECOMPUTED),
     Case("DualPipeV", "llama", 256, 2, {"pipeline_schedule": "dualpipev"}),
 ]
 

@@ -29,7 +29,7 @@ from lorapipe.models.lora.targets import Targets
 from lorapipe.models.lora.trainable import mark_trainable
 from lorapipe.models.ops import attention, fused
 from lorapipe.models.ops.rope import Rope, apply_context_keys
-from lorapipe.models.ops.tables import HostTable
+from lorapipe.models.ops.tables import HostTable, is_large_table
 from lorapipe.models.proof.cache import cached_proof
 from lorapipe.models.proof.search import prove
 from lorapipe.models.quantization.quantizer import Quantizer
@@ -192,6 +192,13 @@ class CausalLMPipe:
         experts = tuple(f"{name}." for name in self.skeleton.experts if not self.config.init_adapter)
         trained = self.trainable.parameters.items()
         return sum(parameter.numel() for name, parameter in trained if name.startswith(experts) and ".lora_" in name)
+
+    @property
+    def host_tables(self) -> set[str]:
+        """The names of the look-up tables that stay in host memory."""
+        modules: dict[str, Any] = self.skeleton.text_modules() if self._tables_on_host else {}
+        tables = (name for name, module in modules.items() if is_large_table(module, self.text_config.vocab_size))
+        return {name for name in tables if not modules[name].weight.requires_grad and not name.endswith("base_layer")}
 
     @property
     def packs_rows(self) -> bool:

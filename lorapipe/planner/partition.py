@@ -100,13 +100,12 @@ def _layer_bytes(model: CausalLMPipe) -> list[float]:
     skeleton, (bnb, hqq) = model.skeleton, (model.quantization.bnb, model.quantization.hqq)
     bits = hqq.nbits if hqq else bnb and bnb.bits
     sizes = [0.0] * (skeleton.layer_count + 2)
+    on_host = model.host_tables if model.device.type == "cuda" else ()
     for name, parameter in skeleton.model.named_parameters(remove_duplicate=False):
-        if skeleton.is_text(name):
+        if skeleton.is_text(name) and name.removesuffix(".weight") not in on_host:
             size: float = parameter.numel() * model.dtype.itemsize
             if skeleton.layer_of(name) is not None and not parameter.requires_grad:
                 packed = model.source.packed_bytes(model.trainable.origins[parameter])
                 size = parameter.numel() * bits / 8 if bits else packed or size
             sizes[model.layer_index(name)] += size
-    if model.first_trainable_layer > 0 and model.device.type == "cuda":
-        sizes[0] = 0  # A frozen embedding stays on the host.
     return sizes

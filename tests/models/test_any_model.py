@@ -110,11 +110,12 @@ def test_an_expert_rank_of_zero_leaves_the_routed_experts_without_adapters(tiny)
     assert not any(".experts." in name for name in names)
 
 
-@pytest.mark.parametrize(("model_type", "count"), [("gemma4_text", 2), ("qwen4_moe_text", 2)])
-def test_large_frozen_tables_stay_on_the_host(model_type, count, tiny):
-    layers = WholeModel(tiny(model_type)).layers
-    assert sum(isinstance(module, HostTable) for module in layers.modules()) == count
-    assert not any(isinstance(module, torch.nn.Embedding) for module in layers.modules())
+@pytest.mark.parametrize("model_type", ["gemma4_text", "qwen4_moe_text"])
+def test_large_frozen_tables_stay_on_the_host(model_type, tiny):
+    whole = WholeModel(tiny(model_type))
+    assert sum(isinstance(module, HostTable) for module in whole.layers.modules()) == 2
+    assert not any(isinstance(module, torch.nn.Embedding) for module in whole.layers.modules())
+    assert len(open_model(whole.model.config, torch.device("meta")).host_tables) == 2
 
 
 @pytest.mark.parametrize(
