@@ -98,8 +98,9 @@ def _shrunk(config_class, from_parent, is_tower=False):
             settings[name] = _IMAGE_TOKEN if name.startswith("image") else _OTHER_TOKEN
     settings |= copy.deepcopy(BY_TYPE.get(config_class.model_type, {}) | from_parent)
     for name in config_class.sub_configs:
-        # A sub-config's class may be left open, or be optional, so the default config has to show it.
-        default = getattr(config_class(), name)
+        # A sub-config's class may be left open, or be optional, so the settings or the default config have to show it.
+        stated = settings.get(name, {}).pop("model_type", None)
+        default = CONFIG_MAPPING[stated]() if stated else getattr(config_class(), name)
         if default is not None or name in settings:
             sub_class = config_class.sub_configs[name] if default is None else type(default)
             settings[name] = _shrunk(sub_class, settings.get(name, {}), is_tower or bool(_TOWER.search(name)))

@@ -204,6 +204,7 @@ BY_TYPE = {
             {
                 "hidden_size_per_layer_input vocab_size_per_layer_input num_kv_shared_layers": 0,
                 "enable_moe_block use_double_wide_mlp": False,
+                "model_type": "gemma4_text",
             }
         )
     },
