@@ -32,7 +32,7 @@ class UnsupportedModelError(Exception):
     """The model cannot be cut into a pipeline. The message says why, as a clause about "it"."""
 
 
-class _NoMetaDraws(TorchFunctionMode):
+class NoMetaDraws(TorchFunctionMode):
     """Filling a meta tensor with random numbers does nothing, and takes torch a millisecond."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,7 +91,7 @@ class Skeleton:
         has_text_model = model_config.get_text_config() is not model_config
         self.is_multimodal = has_text_model and type(model_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto_class = AutoModelForImageTextToText if self.is_multimodal else AutoModelForCausalLM
-        with torch.device("meta"), _NoMetaDraws():
+        with torch.device("meta"), NoMetaDraws():
             self.model = auto_class.from_config(model_config, dtype=dtype, attn_implementation="eager")
         _drop_values(self.model)
         _keep_in_float32(self.model, dtype)
@@ -235,5 +235,5 @@ def _compute_buffers(model: PreTrainedModel) -> None:
     for module in model.modules():
         for leaf, buffer in module.named_buffers(recurse=False):
             setattr(module, leaf, torch.zeros_like(buffer, device="cpu"))
-    with torch.random.fork_rng(devices=[]), _NoMetaDraws():
+    with torch.random.fork_rng(devices=[]), NoMetaDraws():
         model.initialize_weights()

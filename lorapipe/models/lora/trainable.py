@@ -15,7 +15,7 @@ from lorapipe.errors import UserError
 from lorapipe.models.lora.linear import FusedLoraLinear
 from lorapipe.models.lora.peft_config import PEFT_PREFIX, lora_config_for
 from lorapipe.models.lora.targets import Targets
-from lorapipe.models.skeleton import Skeleton, stored_buffers
+from lorapipe.models.skeleton import NoMetaDraws, Skeleton, stored_buffers
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def add_adapters(
     injected = copy.deepcopy(lora_config)  # PEFT rewrites the config that it is given.
     injected._register_custom_module({nn.Linear: FusedLoraLinear, Conv1D: FusedLoraLinear})
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), NoMetaDraws():
             # About merging into tied weights, which `lorapipe merge` unties.
             warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")
             adapted = get_peft_model(
