@@ -156,12 +156,13 @@ def compare(case: Case, model: Path, folder: Path) -> list[tuple[float, int]]:
         **case.keys,
     }
     path = write_config(folder / "config.toml", config)
+    predicted = _predict(path, ranks)  # First, so that the run finds the proof cached, and its passes are not counted.
     statuses, outputs = Ranks(folder, ranks, _train_and_measure, str(path), folder).wait()
     if any(statuses):
         raise RuntimeError(f"The run '{case.name}' failed:\n{''.join(outputs)}")
     peaks = [json.loads((folder / f"peak{rank}.json").read_text()) for rank in range(ranks)]
     measured = [max(peaks[rank : rank + case.replicas]) for rank in range(0, ranks, case.replicas)]
-    return list(zip(_predict(path, ranks), measured, strict=True))
+    return list(zip(predicted, measured, strict=True))
 
 
 def main() -> int:
