@@ -113,12 +113,11 @@ def _train_and_measure(config_path: str, folder: Path) -> int:
     with profile(profile_memory=True, use_kineto=True) as profiler:
         status = main(["train", "--config", config_path])
     events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    # The plan is of the training, not of loading before it or of saving after it.
+    # The last step. Before the first come the proof, the plan and the loading, whose mapped files count here too.
     steps = [event for event in events if event.name().startswith("Optimizer.step")]
-    passes = [event for event in events if event.name().startswith("autograd::engine")]
     changes = [event for event in events if event.name() == "[memory]"]
     levels = accumulate(event.nbytes() for event in changes)
-    start, end = passes[0].start_ns(), steps[-1].end_ns()
+    start, end = steps[-2].end_ns(), steps[-1].end_ns()
     peak = max(level for event, level in zip(changes, levels, strict=True) if start <= event.start_ns() <= end)
     (folder / f"peak{os.environ['RANK']}.json").write_text(json.dumps(peak))
     return status
@@ -156,13 +155,12 @@ def compare(case: Case, model: Path, folder: Path) -> list[tuple[float, int]]:
         **case.keys,
     }
     path = write_config(folder / "config.toml", config)
-    predicted = _predict(path, ranks)  # First, so that the run finds the proof cached, and its passes are not counted.
     statuses, outputs = Ranks(folder, ranks, _train_and_measure, str(path), folder).wait()
     if any(statuses):
         raise RuntimeError(f"The run '{case.name}' failed:\n{''.join(outputs)}")
     peaks = [json.loads((folder / f"peak{rank}.json").read_text()) for rank in range(ranks)]
     measured = [max(peaks[rank : rank + case.replicas]) for rank in range(0, ranks, case.replicas)]
-    return list(zip(predicted, measured, strict=True))
+    return list(zip(_predict(path, ranks), measured, strict=True))
 
 
 def main() -> int:
