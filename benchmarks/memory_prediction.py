@@ -117,7 +117,9 @@ def _train_and_measure(config_path: str, folder: Path) -> int:
     steps = [event for event in events if event.name().startswith("Optimizer.step")]
     changes = [event for event in events if event.name() == "[memory]"]
     levels = accumulate(event.nbytes() for event in changes)
-    start, end = steps[-2].end_ns(), steps[-1].end_ns()
+    last_pass = max(event.start_ns() for event in events if event.name().startswith("autograd::engine"))
+    # ZeRO calls the optimizer several times in one step.
+    start, end = max(step.end_ns() for step in steps if step.end_ns() < last_pass), steps[-1].end_ns()
     peak = max(level for event, level in zip(changes, levels, strict=True) if start <= event.start_ns() <= end)
     (folder / f"peak{os.environ['RANK']}.json").write_text(json.dumps(peak))
     return status
