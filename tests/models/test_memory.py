@@ -36,9 +36,7 @@ def test_offloading_the_mlp_changes_no_gradient(quantization, recompute, device,
     assert len(host_weights(offloaded)) == 4 * 3
     assert not any("mlp" in name and "lora" not in name for name in offloaded.layers.state_dict())
     for weight in host_weights(offloaded):
-        places = []
-        weight.moved(lambda tensor, places=places: places.append((tensor.is_cpu, tensor.is_pinned())) or tensor)
-        assert set(places) == {(True, device != "cpu")}
+        assert {(tensor.is_cpu, tensor.is_pinned()) for tensor in weight.tensors} == {(True, device != "cpu")}
 
 
 @pytest.mark.parametrize("device", DEVICES)

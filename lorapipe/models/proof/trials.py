@@ -26,6 +26,7 @@ from lorapipe.models.proof.probe import VOCAB_SIZE, Probe
 from lorapipe.models.skeleton import Part, UnsupportedModelError, is_experts, is_transposed, projections_of
 from lorapipe.models.views import deep_view
 from lorapipe.models.wiring.calls import Call, leaf_at
+from lorapipe.models.wiring.tracing import first_ordinary_id
 from lorapipe.models.wiring.trunk import is_logit_transform, stand_ins
 
 TOLERANCE = 1e-4
@@ -51,7 +52,7 @@ class Trials:
 
     def __post_init__(self) -> None:
         size = min(VOCAB_SIZE, len(self.probe.embedding.weight))
-        ids = np.random.default_rng(self.seed).integers(min(5, size // 2), size, 3 * MIN_SHARED_PREFIX)
+        ids = np.random.default_rng(self.seed).integers(first_ordinary_id(size), size, 3 * MIN_SHARED_PREFIX)
         prefix, first, second, alone = np.split(ids, np.cumsum([MIN_SHARED_PREFIX + 1, 3, 8]))
         rows = np.concatenate([prefix, first]), alone[:9], np.concatenate([prefix, second])
         self._sequences = [TokenSequence(row, np.where(np.arange(len(row)) < _PROMPT, IGNORED, row)) for row in rows]

@@ -42,7 +42,7 @@ class WeightStack(FrozenWeight):
 
 
 def stack_weights(weights: Iterator[FrozenWeight], count: int) -> WeightStack | Iterator[FrozenWeight]:
-    """Or the matrices, if their format does not stack or they are not all stored alike. They are read one by one."""
+    """Reads them one by one. They are returned unstacked if their format does not stack or they differ in layout."""
     first = next(weights)
     if first.layout is None:
         return chain([first], weights)

@@ -22,11 +22,16 @@ _SHAPES = ((2, 5), (3, 7))
 """Rows and tokens. An axis is known by how it changes from one to the other."""
 
 
+def first_ordinary_id(vocab_size: int) -> int:
+    """The lowest ids are often special."""
+    return min(5, vocab_size // 2)
+
+
 def sample_ids(skeleton: Skeleton, shape: tuple[int, int]) -> Tensor:
-    """Tokens that differ where the vocabulary allows. The lowest ids are left out, as they are often special."""
+    """Tokens that differ where the vocabulary allows."""
     embedding: Any = skeleton.model.get_submodule(skeleton.embedding_name)
     size = len(embedding.weight)
-    first = min(5, size // 2)
+    first = first_ordinary_id(size)
     return first + torch.arange(shape[0] * shape[1]).view(shape) % (size - first)
 
 
