@@ -73,8 +73,7 @@ def experts(folder: Path) -> bool:
     shares = {}
     for name, table in {"nf4": {"bnb": {}}, "HQQ 4-bit": {"hqq": {}}}.items():
         layers = WholeModel(model, quantization=table, model_weight_dtype="bfloat16").layers
-        held = [module.weights for module in layers.modules() if isinstance(module, ExpertProjection)]
-        weights = [weight for each in held for weight in (each if isinstance(each, list) else [each])]
+        weights = [module.weights for module in layers.modules() if isinstance(module, ExpertProjection)]
         shares[name] = sum(weight.nbytes for weight in weights) / sum(2 * weight.shape.numel() for weight in weights)
     print(
         "\nExperts' share of their bfloat16 bytes:", ", ".join(f"{name} {share:.3f}" for name, share in shares.items())

@@ -1,5 +1,6 @@
 """What the engine needs from a model, and from the trainer, to run micro-batches through the stages."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -26,6 +27,22 @@ class Predictions(NamedTuple):
 
 LossFunction = Callable[[Predictions, MicroBatch], Tensor]
 """A micro-batch's term of the step's loss, which is the plain sum of the terms over all replicas."""
+
+
+class CompiledLayer(nn.Module, ABC):
+    """A pipeline layer that has a compiled form beside its plain `forward`."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+
+    @abstractmethod
+    def prepare(self, *, is_recomputed: bool, window: int | None, adapter: str) -> bool:
+        """Compile and check it for such micro-batches, unless that is done, and say whether it passed."""
+
+    @abstractmethod
+    def run_compiled(self, activations: Activations, batch: TokenBatch) -> Activations | None:
+        """It does its own recomputation. None if the plain form has to take this micro-batch."""
 
 
 class StagedModel(Protocol):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, TokenSequence
+from lorapipe.core.transfer import to_device
 
 _FILLER = TokenSequence(input_ids=np.zeros(1, np.int64), labels=np.full(1, IGNORED))
 
@@ -20,14 +21,21 @@ _FILLER = TokenSequence(input_ids=np.zeros(1, np.int64), labels=np.full(1, IGNOR
 class Spans(NamedTuple):
     """Who attends to whom. Each span is a run of consecutive tokens, and sees its shared prefix and itself."""
 
-    query_lengths: Tensor
-    key_lengths: Tensor
-    """[spans], on the host, so that reading them never waits for the device."""
+    host_bounds: Tensor
+    """[2, spans + 1]: the next two on the host, so that reading them never waits for the device."""
     query_bounds: Tensor
     key_bounds: Tensor
     """[spans + 1]: the running sums of the lengths, from zero, as flash attention takes them."""
-    key_index: Tensor | None
-    """The tokens that make up all spans' keys. None when no prefix is shared, and the keys are the queries."""
+    key_index: Tensor
+    """The tokens that make up all spans' keys. They outnumber the queries only if a prefix is shared."""
+
+    @property
+    def query_lengths(self) -> Tensor:
+        return self.host_bounds[0].diff()
+
+    @property
+    def key_lengths(self) -> Tensor:
+        return self.host_bounds[1].diff()
 
 
 class TokenBatch(NamedTuple):
@@ -52,6 +60,8 @@ class TokenBatch(NamedTuple):
     adapter: str
     window: int | None
     wants_statistics: bool
+    is_recomputed: bool = False
+    """Whether the layer that is handed this batch runs again in the backward pass."""
 
     @property
     def device(self) -> torch.device:
@@ -112,7 +122,7 @@ def as_single_tokens(batch: TokenBatch, count: int) -> TokenBatch:
     return batch._replace(
         input_ids=torch.zeros(count, 1, dtype=torch.int64),
         position_ids=batch.position_ids.new_zeros(count, 1),
-        spans=batch.spans._replace(query_lengths=torch.tensor([count])),
+        spans=batch.spans._replace(host_bounds=torch.tensor([[0, count]] * 2)),
         span_lengths=torch.tensor([1]),
     )
 
@@ -149,17 +159,15 @@ def _shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
 
 
 def _spans(placements: list[_Placement], device: torch.device) -> Spans:
-    query_lengths = [len(path) - shared for path, shared in placements]
-    key_lengths = [len(path) for path, _ in placements]
-    shares = query_lengths != key_lengths
+    lengths = [(len(path) - shared, len(path)) for path, shared in placements]
+    bounds = np.cumsum([(0, 0), *lengths], axis=0).T.copy()
     return Spans(
-        query_lengths=torch.tensor(query_lengths),
-        key_lengths=torch.tensor(key_lengths),
-        query_bounds=_send(np.cumsum([0, *query_lengths]), device, torch.int32),
-        key_bounds=_send(np.cumsum([0, *key_lengths]), device, torch.int32),
-        key_index=_send(np.concatenate([path for path, _ in placements]), device) if shares else None,
+        host_bounds=torch.from_numpy(bounds),
+        query_bounds=_send(bounds[0], device, torch.int32),
+        key_bounds=_send(bounds[1], device, torch.int32),
+        key_index=_send(np.concatenate([path for path, _ in placements]), device),
     )
 
 
 def _send(array: NDArray[np.integer], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.tensor(array, dtype=dtype).to(device, non_blocking=True)
+    return to_device(torch.tensor(array, dtype=dtype), device)

@@ -7,6 +7,7 @@ from lorapipe.core.layout import Layout
 from lorapipe.core.stages import StagedModel
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine.base import Engine, Update, start_device
+from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.engine.optim.lr_schedule import LrSchedule
 from lorapipe.engine.pipeline.engine import PipelineEngine
 from lorapipe.engine.zero.engine import ZeroEngine
@@ -17,6 +18,9 @@ __all__ = ["Engine", "LrSchedule", "Update", "make_engine", "start_device"]
 def make_engine(
     model: StagedModel, layout: Layout, config: Config, ranks: Ranks, on_progress: Callable[[], None]
 ) -> Engine:
-    """Loads this rank's layers."""
+    """Loads this rank's layers, and compiles them if the run does."""
     kind = ZeroEngine if config.zero_stage >= 2 else PipelineEngine
-    return kind(model, layout, config, ranks, on_progress)
+    engine = kind(model, layout, config, ranks, on_progress)
+    with ranks.sync_errors():
+        LayerRunner(config, layout, model.first_trainable_layer).compile_layers(engine.module.train())
+    return engine

@@ -9,6 +9,8 @@ from lorapipe.models.circuit import Circuit
 from lorapipe.models.features import Features
 from lorapipe.models.layers import DecoderLayerPipe, HeadPipe
 from lorapipe.models.ops import fused
+from lorapipe.models.ops.experts import Experts
+from lorapipe.models.ops.head import Scorer, chunk_tokens, score
 from lorapipe.models.skeleton import Part, Skeleton
 
 
@@ -41,15 +43,35 @@ class Assembly:
             self.circuit,
             routers=self.skeleton.routers_in(index) if features.router_statistics else (),
             last_mlp=("mlp.experts" if hasattr(mlp, "experts") else "mlp") if is_short else None,
+            token_wise=self._token_wise(layer),
             prefetch=prefetch,
         )
 
-    def head(self, parts: Mapping[str, Part], logit_scale: float = 1.0) -> HeadPipe:
+    def head(
+        self,
+        parts: Mapping[str, Part],
+        logit_scale: float = 1.0,
+        scorer: Scorer = score,
+        logits_per_chunk: int | None = None,
+    ) -> HeadPipe:
+        finals = self.circuit.wiring.final_parts if self.features.fused_ops else ()
         return HeadPipe(
             parts,
             self.circuit,
             direct_head=(self.skeleton.head_name, self.transform_logits) if self.features.direct_head else None,
-            vocab_size=self.skeleton.decoder.config.vocab_size,
+            scorer=scorer,
+            chunk_tokens=chunk_tokens(self.skeleton.decoder.config.vocab_size, logits_per_chunk),
+            norms=[name for name in finals if fused.is_token_norm(parts[name])],
             logit_scale=logit_scale,
             router_count=len(self.skeleton.router_names),
         )
+
+    def _token_wise(self, layer: nn.Module) -> list[str]:
+        """The paths of its MLPs, experts and norms. The proof has seen a short last MLP treat each token alone."""
+        paths = ["mlp"] if self.features.short_last_mlp and not self.skeleton.experts and hasattr(layer, "mlp") else []
+        for path, module in layer.named_modules():
+            is_norm = self.features.fused_ops and fused.is_token_norm(module)
+            is_inside = f"{path}.".startswith(tuple(f"{outer}." for outer in paths))
+            if not is_inside and (is_norm or isinstance(module, fused.GatedMlp | Experts)):
+                paths.append(path)
+        return paths

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from lorapipe.config import Config
+from lorapipe.core.capabilities import Capabilities
 from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
 from lorapipe.models.architectures import AutoForCausalLMPipe
@@ -30,6 +31,7 @@ def open_model(
     longest_sequence: int = 0,
     special_tokens: Mapping[int, str] | None = None,
     proof: Proof | None = None,
+    capabilities: Capabilities | None = None,
 ) -> CausalLMPipe:
     model_config = read_model_config(config.model, config.revision)
     with _explaining_refusal(config, model_config):
@@ -41,6 +43,7 @@ def open_model(
             longest_sequence=longest_sequence,
             special_tokens=special_tokens,
             proof=proof,
+            capabilities=capabilities,
         )
 
 

@@ -23,6 +23,8 @@ def model_fingerprint(model: CausalLMPipe) -> str:
     ]
     if saved := model.source.saved_quantization:
         facts.append(saved)
+    if model.fast_paths.fp8:
+        facts.append("fp8_matmul")
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 
 

@@ -5,7 +5,7 @@ Each is a function of its activations and its batch. It holds only its own parts
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,12 @@ from lorapipe.core.token_batch import TokenBatch, as_single_tokens
 from lorapipe.errors import UserError
 from lorapipe.models.circuit import Circuit
 from lorapipe.models.lora.active import with_adapter
-from lorapipe.models.ops import routing
-from lorapipe.models.ops.head import ChunkedHead
+from lorapipe.models.ops import routing, slices
+from lorapipe.models.ops.head import ChunkedHead, Scorer
 from lorapipe.models.ops.tables import HostTable
 from lorapipe.models.skeleton import Part
 from lorapipe.models.views import view, with_wrapped
-from lorapipe.models.wiring.calls import invoke, leaf_at, leaves, with_leaves
+from lorapipe.models.wiring.calls import Call, invoke, leaf_at, leaves, with_leaves
 
 
 class Parts(nn.Module):
@@ -63,6 +63,28 @@ class EmbeddingPipe(nn.Module):
         return circuit.pack(1, slots, sums, batch)
 
 
+class LayerCall(NamedTuple):
+    """All that `run_layer` needs. Making it is Python's work, and running it is the device's."""
+
+    layer: nn.Module
+    arguments: Call
+    routed: list[tuple[Tensor, ...]]
+    """Where the layer's routers leave their outputs."""
+    multiplicity: Tensor
+
+
+class LayerResult(NamedTuple):
+    returned: Any
+    router_sums: list[Tensor]
+
+
+def run_layer(call: LayerCall) -> LayerResult:
+    returned = invoke(call.layer, call.arguments)
+    sums = [routing.router_sums(*routing.logits_and_choices(outputs), call.multiplicity) for outputs in call.routed]
+    call.routed.clear()
+    return LayerResult(returned, sums)
+
+
 class DecoderLayerPipe(nn.Module):
     def __init__(
         self,
@@ -72,14 +94,22 @@ class DecoderLayerPipe(nn.Module):
         *,
         routers: Sequence[str],
         last_mlp: str | None,
+        token_wise: Sequence[str],
         prefetch: Callable[[], None] | None,
     ) -> None:
-        """`routers` and `last_mlp` are paths within `layer`. `prefetch` starts copying its offloaded weights in."""
+        """`routers`, `last_mlp` and the `token_wise` modules, which may be sliced, are paths within `layer`.
+
+        `prefetch` starts copying its offloaded weights in.
+        """
         super().__init__()
         self.layer, self._index, self._circuit = layer, index, circuit
         self._routers, self._last_mlp, self._prefetch = routers, last_mlp, prefetch
+        self._token_wise, self.is_short = token_wise, last_mlp is not None
+        self.has_experts = any("expert" in name for name, _ in layer.named_modules())
 
-    def forward(self, activations: Activations, batch: TokenBatch) -> Activations:
+    def forward(
+        self, activations: Activations, batch: TokenBatch, run: Callable[[LayerCall], LayerResult] = run_layer
+    ) -> Activations:
         circuit, ports = self._circuit, self._circuit.wiring.layers[self._index]
         slots, sums = circuit.unpack(self._index + 1, activations)
         inputs = {path: slots[slot].clone() if ports.overwrites_inputs else slots[slot] for path, slot in ports.reads}
@@ -89,13 +119,15 @@ class DecoderLayerPipe(nn.Module):
         routed: list[tuple[Tensor, ...]] = []
         for path in self._routers:
             layer = with_wrapped(layer, path, partial(_Recorded, outputs=routed))
+        if slices.is_sliced(batch):
+            layer = _with_slices(layer, self._token_wise, batch)
         if self._last_mlp:
             layer = with_wrapped(layer, self._last_mlp, partial(_OnTokens, tokens=batch.distinct_predictors))
 
         if prefetch := self._prefetch:
             prefetch()
         given = leaves(call)
-        result = invoke(layer, call)
+        result, router_sums = run(LayerCall(layer, call, routed, batch.multiplicity))
         if {*leaves(result), *(leaves(call).keys() - given)} - {*ports.outputs}:
             raise UserError(
                 f"This model cannot be trained on rows of {batch.input_ids.shape[1]} tokens: layer {self._index} then "
@@ -106,8 +138,7 @@ class DecoderLayerPipe(nn.Module):
         if prefetch and (hidden := slots[ports.returns[0].slot]).requires_grad:
             hidden.register_hook(lambda _: prefetch())
         if sums is not None:
-            for outputs in routed:
-                sums = sums + routing.router_sums(*routing.logits_and_choices(outputs), batch.multiplicity)
+            sums = sum(router_sums, sums)
         return circuit.pack(self._index + 2, slots, sums, batch)
 
 
@@ -120,14 +151,17 @@ class HeadPipe(nn.Module):
         circuit: Circuit,
         *,
         direct_head: tuple[str, Callable[[Tensor], Tensor]] | None,
-        vocab_size: int,
+        scorer: Scorer,
+        chunk_tokens: int,
+        norms: Sequence[str],
         logit_scale: float,
         router_count: int,
     ) -> None:
         """`direct_head` is the head's name, and what makes logits of its output. Without it the model does both."""
         super().__init__()
         self.parts, self._circuit, self._direct_head = Parts(parts), circuit, direct_head
-        self._vocab_size, self._logit_scale, self._router_count = vocab_size, logit_scale, router_count
+        self._chunk_tokens, self._logit_scale, self._router_count = chunk_tokens, logit_scale, router_count
+        self.scorer, self._norms = scorer, norms
         head = Parts({name: parts[name] for name in circuit.wiring.head_parts})
         self._trains = any(parameter.requires_grad for parameter in head.parameters())
 
@@ -137,10 +171,12 @@ class HeadPipe(nn.Module):
         tokens = batch.predictors if count else batch.distinct_predictors  # Models refuse an empty batch.
         slots = {number: wiring.slots[number].at_tokens(tensor, tokens) for number, tensor in slots.items()}
         singles, parts = as_single_tokens(batch, len(tokens)), self.parts.by_name(batch.adapter)
+        if len(tokens) > slices.LONG_BATCH:
+            parts |= {name: slices.InSlices(cast(nn.Module, parts[name]), len(tokens)) for name in self._norms}
         output = circuit.trunk.finish(wiring, circuit.inputs(singles), circuit.rotary(singles) | parts, slots)
 
         logits_of = partial(self._logits, parts, type(output))
-        head = ChunkedHead(logits_of, self._vocab_size, self._trains, self._logit_scale)
+        head = ChunkedHead(logits_of, self._chunk_tokens, self._trains, self._logit_scale, self.scorer)
         log_probs, statistics = head(output.last_hidden_state[:count, 0], batch.targets, batch.wants_statistics)
         balancing_losses = None if sums is None else routing.balancing_losses(sums, self._router_count)
         return Predictions(log_probs, statistics, balancing_losses)
@@ -152,6 +188,12 @@ class HeadPipe(nn.Module):
         rows = hidden[:, None] if len(hidden) else hidden.sum(dim=0)[None, None]
         logits = self._circuit.trunk.logits(parts, lambda: output_class(last_hidden_state=rows), len(rows), 1)
         return logits[:, 0] if len(hidden) else logits[:0, 0]
+
+
+def _with_slices(layer: nn.Module, paths: Sequence[str], batch: TokenBatch) -> nn.Module:
+    for path in paths:
+        layer = with_wrapped(layer, path, partial(slices.InSlices, token_count=batch.input_ids.numel()))
+    return layer
 
 
 class _Recorded(nn.Module):

@@ -15,19 +15,25 @@ from transformers import PreTrainedConfig
 from lorapipe.config import Config
 from lorapipe.core.batch import DEFAULT_ADAPTER, MicroBatch
 from lorapipe.core.cache_folder import cache_folder
+from lorapipe.core.capabilities import GEFORCE, Capabilities
 from lorapipe.core.stages import Activations
 from lorapipe.core.token_batch import TokenBatch, collate
 from lorapipe.errors import UserError
 from lorapipe.models import notices
 from lorapipe.models.assembly import Assembly
+from lorapipe.models.checks import rounding_of
 from lorapipe.models.circuit import Circuit
+from lorapipe.models.compiled.head import GPU_LOGITS_PER_CHUNK, CompiledScorer
+from lorapipe.models.compiled.layers import CompiledDecoderLayer, LayerCompiler
+from lorapipe.models.fast_paths import choose_fast_paths
 from lorapipe.models.features import Features, Proof
 from lorapipe.models.io.module_loader import ModuleLoader
 from lorapipe.models.io.weights import open_weights
 from lorapipe.models.layers import EmbeddingPipe
 from lorapipe.models.lora.targets import Targets
 from lorapipe.models.lora.trainable import mark_trainable
-from lorapipe.models.ops import attention, fused
+from lorapipe.models.ops import fused
+from lorapipe.models.ops.head import Scorer, score
 from lorapipe.models.ops.rope import Rope, apply_context_keys
 from lorapipe.models.ops.tables import HostTable, is_large_table
 from lorapipe.models.proof.cache import cached_proof
@@ -75,10 +81,14 @@ class CausalLMPipe:
         longest_sequence: int = 0,
         special_tokens: Mapping[int, str] | None = None,
         proof: Proof | None = None,
+        capabilities: Capabilities | None = None,
     ) -> None:
-        """`longest_sequence` and `special_tokens` are those of the data. The meta device needs no file of weights."""
+        """`longest_sequence` and `special_tokens` are those of the data. `capabilities` are those that all ranks
+        have. The meta device needs no file of weights, and stands for a GPU unless they say otherwise.
+        """
         self.config, self.device = config, device
-        self.dtype = getattr(torch, config.model_weight_dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+        self.capabilities = capabilities or (GEFORCE if device.type == "meta" else Capabilities.of(device))
+        self.dtype = getattr(torch, config.model_weight_dtype or self.capabilities.default_dtype)
         self._special_tokens = dict(special_tokens or {})
 
         self.proof = proof = proof or self.prove(config, model_config)
@@ -104,19 +114,21 @@ class CausalLMPipe:
         self.features = self._choose_features(longest_sequence)
         notices.check_fit(config, skeleton, self.features, longest_sequence)
         self.circuit = Circuit(skeleton, replace(proof, features=self.features), self.rope, device)
-        self.attention = attention.SpanAttention()
-        if self.features.attention == "spans":
-            self.attention = attention.choose_attention(config.attn_implementation, device, self.dtype, self.head_size)
+        self.fast_paths = choose_fast_paths(config, skeleton, self.features, self.capabilities, device)
+        self.attention = self.fast_paths.attention
 
         quantizable = self._quantizable()
         targets = Targets.of(skeleton, proof, adapts_routers=self.adapts_routers)
         self.trainable = mark_trainable(config, skeleton, targets, DEFAULT_ADAPTER)
         self.quantizer = Quantizer(self.quantization, device, self.dtype)
         self.loader = ModuleLoader(
-            config, skeleton, self.trainable, quantizable, self.source, self.quantizer, device, self.dtype
+            config, skeleton, self.trainable, quantizable, self.source, self.quantizer, self.fast_paths, device
         )
-        self.fused_swiglu = fused.choose_swiglu(device, self.dtype)
         self._assembly = self._make_assembly()
+        self.compiler: LayerCompiler | None = None
+        self.scorer: Scorer = score
+        if self.fast_paths.compiles and device.type != "meta":
+            self.compiler, self.scorer = self._make_compiler(), CompiledScorer()
 
     @classmethod
     def prove(cls, config: Config, model_config: PreTrainedConfig) -> Proof:
@@ -145,10 +157,13 @@ class CausalLMPipe:
             return self._build_embedding()
         if index > self.skeleton.layer_count:
             parts = self._load_parts((*wiring.final_parts, *wiring.head_parts))
-            return self._assembly.head(parts, self.config.objective.logit_scale)
+            logits_per_chunk = GPU_LOGITS_PER_CHUNK if self.fast_paths.compiles and self.capabilities.is_gpu else None
+            return self._assembly.head(parts, self.config.objective.logit_scale, self.scorer, logits_per_chunk)
         layer, offloaded = self.loader.load(self.skeleton.layers[index - 1], tables_on_host=self._tables_on_host)
         prefetch = partial(self.loader.prefetcher.prefetch, offloaded) if offloaded else None
-        return self._assembly.decoder_layer(index - 1, layer, prefetch)
+        plain = self._assembly.decoder_layer(index - 1, layer, prefetch)
+        kind = self.proof.layer_kinds[index - 1]
+        return CompiledDecoderLayer(plain, index, kind, self.compiler) if self.compiler else plain
 
     @property
     def first_trainable_layer(self) -> int:
@@ -177,14 +192,6 @@ class CausalLMPipe:
     def is_built_in(self) -> bool:
         """A plugin's code may change from run to run, so nothing that is computed with it is cached."""
         return type(self).__module__.startswith("lorapipe.")
-
-    @property
-    def head_size(self) -> int:
-        """Of the first layer that attends."""
-        sizes = (
-            getattr(each, "qk_head_dim", getattr(each, "head_dim", None)) for each in self.skeleton.layers.modules()
-        )
-        return next((size for size in sizes if isinstance(size, int)), 0) or 64
 
     @property
     def expert_adapter_size(self) -> int:
@@ -248,7 +255,7 @@ class CausalLMPipe:
         config = self.config
         # DoRA would have to repeat the MLP's last matmul to recompute the gate, and ZeRO-3 to gather its weight again.
         recomputes_gate = not getattr(self.trainable.lora_config, "use_dora", False) and config.zero_stage < 3
-        gated_mlp = partial(fused.GatedMlp, fused_swiglu=self.fused_swiglu, has_dropout=bool(config.lora_dropout))
+        gated_mlp = partial(fused.GatedMlp, fused_swiglu=self.fast_paths.swiglu, has_dropout=bool(config.lora_dropout))
         return Assembly(
             self.skeleton,
             self.circuit,
@@ -257,6 +264,16 @@ class CausalLMPipe:
             self.transform_logits,
             gated_mlp if recomputes_gate else None,
         )
+
+    def _make_compiler(self) -> LayerCompiler:
+        def prepare_batch(micro_batch: MicroBatch) -> TokenBatch:
+            return self.with_layer_arguments(self.collate(micro_batch))
+
+        bnb = self.quantization.bnb
+        # Where activations are quantized, a difference in their last bit grows to one of a whole level.
+        tolerance = 0.2 if self.fast_paths.fp8 or (bnb and bnb.bits == 8) else rounding_of(self.dtype)
+        lengths = (331, 167, 510) if self.capabilities.is_gpu else (61, 43, 24)
+        return LayerCompiler(self.circuit, prepare_batch, lengths, tolerance)
 
     def _build_embedding(self) -> EmbeddingPipe:
         parts = self._load_parts(self.proof.wiring.embedding_parts)

@@ -3,13 +3,12 @@
 import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 
 from lorapipe.config import Config
 from lorapipe.core.layout import Layout
@@ -18,14 +17,18 @@ from lorapipe.core.token_batch import TokenBatch, collate
 from lorapipe.distributed.logging_setup import muted
 from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
-from lorapipe.models.ops.attention import flash_can_run
-from lorapipe.models.ops.expert_groups import CPU_GROUP_BYTES
+from lorapipe.models.layers import DecoderLayerPipe, HeadPipe
+from lorapipe.models.ops.fp8_matmul import Fp8Operand
+from lorapipe.models.ops.head import Scores, score_in_one_pass
+from lorapipe.models.ops.slices import is_sliced
 from lorapipe.models.ops.tables import HostTable
-from lorapipe.models.quantization.frozen import FrozenWeight
+from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 from lorapipe.models.quantization.offload import HostWeight
 from lorapipe.models.quantization.quantizer import hqq_settings
+from lorapipe.models.quantization.stack import SplitStack, WeightList
+from lorapipe.models.views import view
 from lorapipe.models.wiring.calls import leaves
-from lorapipe.planner.dry_ops import DryAttention, DryOps, with_dry_ops
+from lorapipe.planner.dry_ops import DryOps, flash_for_flex, with_dry_ops
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import BatchShape
@@ -74,16 +77,16 @@ class DryModel:
     """Layers are numbered as in the pipeline. Only one of each kind is built, and each cost is traced once."""
 
     def __init__(self, config: Config, hardware: Hardware, tokenizer_size: int = 0, longest_sequence: int = 0) -> None:
-        dtype = config.model_weight_dtype or ("bfloat16" if hardware.is_gpu else "float32")
-        config = config.model_copy(update={"model_weight_dtype": dtype})
         with muted():  # The real model gives the notices.
-            model = open_model(config, META, tokenizer_size=tokenizer_size, longest_sequence=longest_sequence)
-        if model.features.attention == "spans" and model.attention.use_sdpa:
-            has_flash = hardware.has_flash and config.attn_implementation != "sdpa"
-            flash = varlen_attn if has_flash and flash_can_run(model.dtype, model.head_size) else None
-            model.attention = DryAttention(flash=flash, is_gpu=hardware.is_gpu)
-        if not hardware.is_gpu:
-            model.loader.group_bytes = CPU_GROUP_BYTES
+            model = open_model(
+                config,
+                META,
+                tokenizer_size=tokenizer_size,
+                longest_sequence=longest_sequence,
+                capabilities=hardware.capabilities,
+            )
+        if model.attention.flex:
+            model.attention = replace(model.attention, flex=flash_for_flex)
         self.model = model
         self.speeds = hardware.speeds(model.dtype)
         self.layer_count = model.skeleton.layer_count
@@ -144,13 +147,20 @@ class DryModel:
             # Autograd would keep a leaf alive, where the input of a layer in the middle of a stage may be freed.
             anchor = _ANCHOR if index > self.first_trainable_layer and trains else None
             inputs = tuple(
-                blank if is_handed_on else _Source.apply(blank, anchor)
+                blank if is_handed_on else _Source.apply(blank, anchor, trace)
                 for blank, is_handed_on in zip_longest(blanks, handed_on)
             )
             trace.lap()
+            if model.fast_paths.compiles and isinstance(layer, HeadPipe):
+                layer = view(layer, scorer=partial(_fused_scores, trace))
+            is_compiled = isinstance(layer, DecoderLayerPipe) and not is_sliced(
+                batch._replace(is_recomputed=recomputed)
+            )
+            trace.fuses = model.fast_paths.compiles and is_compiled
             outputs = runner(with_dry_ops(layer), index, inputs, batch)
             if isinstance(outputs, Predictions):
                 outputs = (outputs.log_probs, *(outputs.balancing_losses or ()))
+            trace.write(outputs)
             loss = _Sink.apply(*outputs)
             del inputs, outputs
             kept = trace.live
@@ -196,6 +206,14 @@ class DryModel:
         return tuple(parts), model.proof.layer_kinds[index - 1], index >= first
 
 
+def _fused_scores(trace: Trace, *arguments: Any) -> Scores:
+    trace.fuses = True
+    scores = score_in_one_pass(*arguments)
+    trace.write(scores)
+    trace.fuses = False
+    return scores
+
+
 _ANCHOR = torch.empty(0, device=META, requires_grad=True)
 
 
@@ -203,12 +221,14 @@ class _Source(torch.autograd.Function):
     """Stands for the layers before."""
 
     @staticmethod
-    def forward(ctx: Any, like: Tensor, anchor: Tensor | None) -> Tensor:
+    def forward(ctx: Any, like: Tensor, anchor: Tensor | None, trace: Trace) -> Tensor:
+        ctx.trace = trace
         return torch.empty_like(like)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None]:
-        return None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, None]:
+        ctx.trace.write(gradients)
+        return None, None, None
 
 
 class _Sink(torch.autograd.Function):
@@ -240,7 +260,15 @@ def _tables(layer: nn.Module) -> list[Tensor]:
 def _stored(layer: nn.Module) -> Iterator[FrozenWeight]:
     for module in layer.modules():
         for value in vars(module).values():
-            yield from (v for v in (value if isinstance(value, list) else [value]) if isinstance(v, FrozenWeight))
+            if isinstance(value, FrozenWeight):
+                yield from _members(value)
+
+
+def _members(weight: FrozenWeight) -> tuple[FrozenWeight, ...]:
+    """Each is wholly on the host or on the device."""
+    if isinstance(weight, Fp8Operand):
+        return weight.stored, PlainWeight(weight.row_scales)
+    return weight.members if isinstance(weight, WeightList | SplitStack) else (weight,)
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

@@ -1,28 +1,22 @@
 """Stand-ins for the operations that behave otherwise on the meta device than on a real one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lorapipe.models.ops.attention import Scoring, SpanAttention
+from lorapipe.core.token_batch import Spans
+from lorapipe.models.ops.attention.flash import flash_attention
+from lorapipe.models.ops.attention.plain import sdpa_on_meta
+from lorapipe.models.ops.attention.scoring import Scoring
 from lorapipe.models.views import view
 
 
-@dataclass(frozen=True)
-class DryAttention(SpanAttention):
-    is_gpu: bool = False
-
-    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
-        if self.is_gpu:
-            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        elif scoring.dropout:
-            return super().sdpa(query, key, value, scoring, mask)
-        return _fused_sdpa(query, key, value, mask)
+def flash_for_flex(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+    """FlexAttention has no meta kernel. It reads, writes and multiplies what flash attention does."""
+    return flash_attention(query, key, value, spans, scoring, True)
 
 
 class DryOps(TorchFunctionMode):
@@ -33,7 +27,7 @@ class DryOps(TorchFunctionMode):
         if function in (Tensor.__bool__, Tensor.__contains__) and args[0].is_meta:
             return False
         if function is F.scaled_dot_product_attention and not kwargs.get("dropout_p"):
-            return _fused_sdpa(args[0], args[1], args[2], kwargs.get("attn_mask"))
+            return sdpa_on_meta(args[0], args[1], args[2], kwargs.get("attn_mask"))
         return function(*args, **kwargs)
 
 
@@ -45,12 +39,3 @@ def with_dry_ops(layer: nn.Module) -> nn.Module:
             return layer(*args)
 
     return view(layer, forward=forward)
-
-
-def _fused_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """On the meta device SDPA falls back to whole score matrices, which neither a CPU nor a GPU makes."""
-    bias, size = None if mask is None else mask.detach().to(query.dtype), value.shape[-1]
-    if size != query.shape[-1]:
-        value = F.pad(value, (0, query.shape[-1] - size))
-    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return fused(query, key, value, is_causal=mask is None, attn_mask=bias)[0][..., :size]

@@ -21,7 +21,7 @@ def test_each_trained_token_is_predicted_from_exactly_the_tokens_before_it(all_i
     batch = collate(micro_batch_of(rows), CPU, packed=mode != "padded", share_prefixes=mode == "shared")
     ids, spans = batch.input_ids.flatten(), batch.spans
 
-    keys = (torch.arange(len(ids)) if spans.key_index is None else spans.key_index).split(spans.key_lengths.tolist())
+    keys = spans.key_index.split(spans.key_lengths.tolist())
     seen_by = [
         span_keys[: end + 1]
         for span_keys, queries in zip(keys, spans.query_lengths, strict=True)

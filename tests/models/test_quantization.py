@@ -72,7 +72,7 @@ def stored_weights(whole):
         if isinstance(module, FrozenLinear):
             yield module.stored
         elif isinstance(module, ExpertProjection):
-            yield from module.weights if isinstance(module.weights, list) else [module.weights]
+            yield from getattr(module.weights, "members", [module.weights])
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -68,6 +68,10 @@ def _zero(config: Config) -> Conflicts:
         yield f"{zero} cannot shard quantized weights. Split the model with pipeline_stages instead.", "zero_stage"
     if config.zero_stage == 3 and config.offload_mlp_to_cpu:
         yield f"{zero} cannot shard the weights that offload_mlp_to_cpu keeps on the host. Remove one.", "zero_stage"
+    if config.zero_stage == 3 and config.compile is True:
+        yield f"{zero} gathers weights in hooks that cannot be compiled. Remove compile = true.", "compile"
+    if config.zero_stage == 3 and config.fp8_matmul:
+        yield f"{zero} cannot shard the weights that fp8_matmul holds. Remove one.", "fp8_matmul"
     kind = config.optimizer.type
     if config.zero_stage and ("8bit" in kind or "paged" in kind):
         yield f"{zero} cannot shard the state of optimizer.type = '{kind}'. Use 'adamw', or no ZeRO.", "zero_stage"
@@ -103,6 +107,8 @@ def _trainable(config: Config) -> Conflicts:
                 "full_fine_tune",
             )
         return
+    if config.fp8_matmul:
+        yield "fp8_matmul is for the frozen matrices under adapters. Remove it, or full_fine_tune.", "fp8_matmul"
     if config.is_quantized:
         yield (
             "full_fine_tune cannot train quantized weights. Remove the quantization, or train adapters.",

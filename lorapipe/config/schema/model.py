@@ -96,6 +96,10 @@ class ModelKeys(Table):
     """Default: bfloat16 on a GPU, float32 on a CPU. float16 trains with loss scaling."""
     attn_implementation: Annotated[Literal["auto", "flash_attention_2", "sdpa", "eager"], OnResume.FREE] = "auto"
     """`auto` is variable-length flash attention where the GPU and dtype allow it, and SDPA elsewhere."""
+    compile: Annotated[bool | Literal["auto"], OnResume.FREE] = "auto"
+    """Compile the layers and the head. `'auto'` does so on an Ampere GPU or later, unless `max_steps` is under 20."""
+    fp8_matmul: Annotated[bool, OnResume.RECIPE] = False
+    """Multiply by the layers' frozen matrices in FP8, which changes the numbers. The experts and the head are left."""
     load_in_4bit: Annotated[bool, OnResume.FIXED] = False
     """The same as an empty `[quantization.bnb]` table."""
     quantization: Quantization = Quantization()

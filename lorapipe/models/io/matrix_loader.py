@@ -16,15 +16,15 @@ class MatrixLoader:
     def __init__(self, source: WeightSource, quantizer: Quantizer, device: torch.device, dtype: torch.dtype) -> None:
         self._source, self._quantizer, self._device, self._dtype = source, quantizer, device, dtype
 
-    def matrix(self, name: str, *, is_transposed: bool, is_offloaded: bool) -> FrozenWeight | None:
-        """None for a plain matrix that is not offloaded, which stays a parameter."""
+    def matrix(self, name: str, *, is_transposed: bool, is_held: bool) -> FrozenWeight | None:
+        """None for a plain matrix, which stays a parameter unless it `is_held` for offloading or for FP8."""
         module_name = name.removesuffix(".weight")
         if parts := self._source.read_quantized(name):
             return self._quantizer.adopt(parts)
         if packed := self._source.read_packed(name, is_transposed=is_transposed):
             return self._place(module_name, packed[0])
         is_quantized = self._quantizer.applies_to(module_name) and not self._source.is_quantized
-        if not is_quantized and not is_offloaded:
+        if not is_quantized and not is_held:
             return None
         matrix = self._source.read(name).mT if is_transposed else self._source.read(name)
         if is_quantized:

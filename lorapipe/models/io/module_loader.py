@@ -12,19 +12,21 @@ from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
 from lorapipe.config import Config
+from lorapipe.models.fast_paths import FastPaths
 from lorapipe.models.io.matrix_loader import MatrixLoader
 from lorapipe.models.io.weights import WeightSource
 from lorapipe.models.lora.experts import ExpertAdapters
 from lorapipe.models.lora.initial_weights import AdapterWeights
 from lorapipe.models.lora.linear import FrozenLinear
 from lorapipe.models.lora.trainable import Trainable
-from lorapipe.models.ops.expert_groups import CPU_GROUP_BYTES, GPU_GROUP_BYTES
+from lorapipe.models.ops.expert_kernels import FEW_EXPERTS
 from lorapipe.models.ops.experts import ExpertProjection, Experts, ExpertWeights
+from lorapipe.models.ops.fp8_matmul import ALIGNMENT, Fp8Operand
 from lorapipe.models.ops.tables import HostTable, is_large_table
 from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight, Prefetcher
 from lorapipe.models.quantization.quantizer import Quantizer
-from lorapipe.models.quantization.stack import stack_weights
+from lorapipe.models.quantization.stack import SplitStack, WeightList, WeightStack, stack_weights
 from lorapipe.models.skeleton import Part, Skeleton, is_experts, is_transposed, projections_of
 
 _IN_MLP = re.compile(r"\.(\w*mlps?|feed_forward|ffn|block_sparse_moe|shared_experts?|fc[12]|mixer\.(up|down)_proj)\.")
@@ -39,14 +41,14 @@ class ModuleLoader:
         quantizable: Mapping[str, bool],
         source: WeightSource,
         quantizer: Quantizer,
+        fast_paths: FastPaths,
         device: torch.device,
-        dtype: torch.dtype,
     ) -> None:
         """`quantizable` names the matrices that may be held in another form, and says which are transposed."""
         self._source, self._device, self._vocab_size = source, device, skeleton.decoder.config.vocab_size
         self._origins, self._quantizable = trainable.origins, quantizable
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in reversed(trainable.parameters.items())}
-        self._offload = config.offload_mlp_to_cpu
+        self._offload, self._fast_paths, dtype = config.offload_mlp_to_cpu, fast_paths, skeleton.model.dtype
         # float16 is too coarse to add small updates to.
         is_bfloat16 = config.lora_weight_dtype == "bfloat16"
         self._trained_dtype = dtype if config.full_fine_tune else torch.bfloat16 if is_bfloat16 else torch.float32
@@ -56,7 +58,6 @@ class ModuleLoader:
         self._host_weights: list[HostWeight] = []
         self._tables_on_host = False
         self.prefetcher = Prefetcher(device)
-        self.group_bytes = CPU_GROUP_BYTES if device.type == "cpu" else GPU_GROUP_BYTES
         self.trained: dict[str, nn.Parameter] = {}
 
         self._adapter_weights.check(dict(trainable.parameters), trainable.saved_buffers)
@@ -76,7 +77,7 @@ class ModuleLoader:
         if is_experts(base) and all(self._is_quantizable(getattr(base, name)) for name in projections_of(base)):
             return self._load_experts(module, base)
         if isinstance(module, nn.Linear | Conv1D) and self._is_quantizable(module.weight):
-            if stored := self._load_matrix(self._origins[module.weight]):
+            if stored := self._load_matrix(module.weight):
                 bias = None if module.bias is None else self._place(module.bias, device)
                 return FrozenLinear(stored, bias, is_transposed=is_transposed(module))
         elif self._tables_on_host and is_large_table(module, self._vocab_size) and not module.weight.requires_grad:
@@ -105,10 +106,15 @@ class ModuleLoader:
     def _is_quantizable(self, tensor: Tensor) -> bool:
         return self._origins.get(tensor) in self._quantizable and not tensor.requires_grad
 
-    def _load_matrix(self, name: str) -> FrozenWeight | None:
+    def _load_matrix(self, blank: Tensor) -> FrozenWeight | None:
+        name = self._origins[blank]
         is_offloaded = self._offload is True and _IN_MLP.search(name) is not None
-        stored = self._matrices.matrix(name, is_transposed=self._quantizable[name], is_offloaded=is_offloaded)
-        return self._keep_on_host(stored) if stored and is_offloaded else stored
+        in_fp8 = self._fast_paths.fp8 and not any(side % ALIGNMENT for side in blank.shape)
+        stored = self._matrices.matrix(name, is_transposed=self._quantizable[name], is_held=is_offloaded or in_fp8)
+        if stored is None:
+            return None
+        placed = self._keep_on_host(stored) if is_offloaded else stored
+        return Fp8Operand.of(placed, stored.dequantize()) if in_fp8 else placed
 
     def _load_experts(self, wrapped: nn.Module, base: Any) -> Experts:
         adapters = {}
@@ -126,17 +132,21 @@ class ModuleLoader:
             )
             for name in projections_of(base)
         )
-        return Experts(base, up, down, self.group_bytes)
+        return Experts(base, up, down, self._fast_paths.experts)
 
     def _load_expert_matrices(self, stack: nn.Parameter, is_transposed: bool) -> ExpertWeights:
         offloaded = len(stack) if self._offload is True else int(self._offload)
         stored = self._matrices.experts(self._origins[stack], is_transposed=is_transposed, is_offloaded=offloaded > 0)
         if isinstance(stored, nn.Parameter):
             return stored
-        weights = stored if 0 < offloaded < len(stack) else stack_weights(stored, len(stack))
-        if isinstance(weights, FrozenWeight):
-            return self._keep_on_host(weights) if offloaded else weights
-        return [self._keep_on_host(weight) if index < offloaded else weight for index, weight in enumerate(weights)]
+        is_split = 0 < offloaded < len(stack)
+        weights = stored if is_split and len(stack) <= FEW_EXPERTS else stack_weights(stored, len(stack))
+        if not isinstance(weights, WeightStack):
+            return WeightList(tuple(self._keep_on_host(w) if n < offloaded else w for n, w in enumerate(weights)))
+        if is_split:
+            first = self._keep_on_host(weights.moved(lambda part: part[:offloaded]))
+            return SplitStack((first, weights.moved(lambda part: part[offloaded:].clone())))
+        return self._keep_on_host(weights) if offloaded else weights
 
     def _keep_on_host(self, weight: FrozenWeight) -> HostWeight:
         self._host_weights.append(self.prefetcher.keep_on_host(weight))

@@ -8,8 +8,11 @@ import torch.nn.functional as F
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from lorapipe.models.ops.fp8_matmul import Fp8Operand, fp8_matmul
+from lorapipe.models.ops.frozen_matmul import frozen_matmul
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 
 
@@ -23,11 +26,10 @@ class LowRank(NamedTuple):
 
 
 def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None) -> Tensor:
-    """`inputs @ (weight + scale * up @ down).T`, with dropout on the adapter's inputs.
-
-    A weight of [experts, outputs, inputs] takes inputs and an adapter with that first axis too.
-    """
-    flat = inputs.flatten(len(weight.shape) - 2, -2)
+    """`inputs @ (weight + scale * up @ down).T`, with dropout on the adapter's inputs."""
+    flat = inputs.flatten(0, -2)
+    if torch.compiler.is_compiling() or isinstance(weight, Fp8Operand):
+        return _composed(flat, weight, adapter).view(*inputs.shape[:-1], weight.shape[0])
     if adapter is None:
         out = _Frozen.apply(flat, weight)
     else:
@@ -39,8 +41,30 @@ def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None
         result = out.detach()
         weight.multiply(flat.detach(), out=result)
         if adapter is not None:
-            _add_matmul(result, bottleneck, up.mT)
+            result.addmm_(bottleneck, up.mT)
     return out.view(*inputs.shape[:-1], out.shape[-1])
+
+
+def with_dropout(inputs: Tensor, rate: float) -> Tensor:
+    """Without the factor that makes up for it, which costs less on the bottleneck."""
+    if not rate:
+        return inputs
+    kept = _kept(inputs, rate)
+    # The compiler would keep each projection's masked input, where the mask is enough.
+    return checkpoint(torch.mul, inputs, kept, use_reentrant=False) if torch.compiler.is_compiling() else inputs * kept
+
+
+def _kept(inputs: Tensor, rate: float) -> Tensor:
+    return inputs.new_empty(inputs.shape, dtype=torch.bool).bernoulli_(1 - rate)
+
+
+def _composed(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None) -> Tensor:
+    """Of separate operations, which the compiler fuses with their neighbours."""
+    outputs = fp8_matmul(inputs, weight) if isinstance(weight, Fp8Operand) else frozen_matmul(inputs, weight)
+    if adapter is None:
+        return outputs
+    bottleneck = with_dropout(inputs, adapter.dropout) @ adapter.down.to(inputs.dtype).mT
+    return outputs + bottleneck @ (adapter.up * (adapter.scale / (1 - adapter.dropout))).to(inputs.dtype).mT
 
 
 class _Frozen(torch.autograd.Function):
@@ -61,7 +85,7 @@ class _FrozenWithLora(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, weight: FrozenWeight, down: Tensor, up: Tensor, scale: float, dropout: float
     ) -> tuple[Tensor, Tensor]:
-        kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
+        kept = _kept(inputs, dropout) if dropout else None
         ctx.weight, ctx.scale = weight, scale / (1 - dropout)
         bottleneck = ((inputs if kept is None else inputs * kept) @ down.mT).mul_(ctx.scale)
         ctx.save_for_backward(inputs, kept, bottleneck, down, up)
@@ -80,7 +104,7 @@ class _FrozenWithLora(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             input_gradient = ctx.weight.multiply_back(gradient)
             if kept is None:
-                _add_matmul(input_gradient, bottleneck_gradient, down)
+                input_gradient.addmm_(bottleneck_gradient, down)
             else:
                 input_gradient.addcmul_(bottleneck_gradient @ down, kept)
         return input_gradient, None, down_gradient, up_gradient, None, None
@@ -93,6 +117,7 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self.stored, self.bias, self._is_transposed = stored, bias, is_transposed
         self.out_features, self.in_features = stored.shape
+        _ = stored.handle  # It cannot be made while a layer compiles.
 
     @property
     def weight(self) -> Tensor:
@@ -142,10 +167,6 @@ def row_norms(weight: FrozenWeight, adapter: LowRank) -> Tensor:
     cross = (matrix @ down.mT.to(matrix.dtype)).float()
     adapted = ((2 * cross + up @ (down @ down.mT)) * up).sum(dim=1)
     return (torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square() + adapted).sqrt()
-
-
-def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    (total.addmm_ if total.ndim == 2 else total.baddbmm_)(left, right)
 
 
 def _as_linear(module: Any) -> Tensor:

@@ -1,23 +1,24 @@
-"""Sorting a micro-batch's tokens into groups of experts, each of which runs as one batched matmul.
+"""Sorting a micro-batch's tokens by expert, into rows that a few matmuls can take.
 
-Within a group every expert's tokens are padded to those of the busiest, so experts with similar loads go together.
+`grouped_mm` takes the rows as they are. Where it is slow, experts with similar loads form a group, in which each one's
+rows are padded to those of the busiest, and a group is one batched matmul.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-FEW_EXPERTS = 8
-"""Up to this many run one by one, which costs few calls and no padding."""
-GPU_GROUP_BYTES = 2**29
-CPU_GROUP_BYTES = 2**22
-"""The most that a group's expanded matrices take. On a CPU they should stay in its cache."""
+from lorapipe.core.transfer import to_device
+from lorapipe.models.opaque import opaque
+
 PADDING_SHARE, FREE_PADDING = 0.25, 8
 """A group may be padded by that share of its tokens, and by so many tokens for each expert."""
+BUSIEST_LOAD = 4
+"""In a dry run, which has no values, the busiest expert is given so many times the mean load."""
 
 
 class Group(NamedTuple):
@@ -48,55 +49,99 @@ def form_groups(loads: Sequence[int], largest: int) -> list[Group]:
     return [Group(tuple(experts), loads[experts[0]]) for experts in groups]
 
 
-@dataclass(frozen=True)
-class Dispatch:
-    """Rows are the groups' inputs, end to end. A choice is one of a token's experts."""
+class Dispatch(NamedTuple):
+    """A choice is one of a token's experts. No shape here depends on what was chosen, so a layer compiles once."""
 
-    groups: list[Group]
-    experts: Tensor
-    """The groups', end to end."""
     rows: Tensor
     """Of each choice: [tokens, experts a token]."""
     choices: Tensor
-    """Of each row, as a flat index. Padding repeats the first choice, and its output is never read."""
+    """Of each row, as a flat index; and -1 for padding."""
+    experts: Tensor
+    """[experts]. For `grouped_mm`, where each one's rows end. For groups, their order among the rows."""
+    groups: Tensor | None
+    """[experts, 3] on the host: each group's first expert, its number of experts, and their length; then zeros."""
 
     @classmethod
-    def of(cls, chosen: Tensor, expert_count: int, largest_group: int) -> "Dispatch":
-        loads = _loads(chosen, expert_count, is_uneven=largest_group > 1)
-        groups = form_groups(loads, largest_group)
-        experts = [expert for group in groups for expert in group.experts]
-        starts = accumulate((group.length for group in groups for _ in group.experts), initial=0)
-        first_row = dict(zip(experts, starts, strict=False))
-        shifts = [first_row.get(expert, 0) - before for expert, before in enumerate(accumulate(loads[:-1], initial=0))]
-        table = torch.tensor([*shifts, *experts]).to(chosen.device, non_blocking=True)
-
+    def of(cls, chosen: Tensor, expert_count: int, largest_group: int | None) -> "Dispatch":
+        """Without `largest_group` it is for `grouped_mm`, and the host never waits for the device."""
         by_expert, order = chosen.flatten().sort(stable=True)
-        sorted_rows = torch.arange(len(order), device=chosen.device) + table[by_expert]
-        rows = torch.empty_like(order).scatter_(0, order, sorted_rows)
-        choices = order.new_zeros(sum(group.rows for group in groups)).scatter_(0, sorted_rows, order)
-        return cls(groups, table[expert_count:], rows.view(chosen.shape), choices)
+        bounds = torch.searchsorted(by_expert, torch.arange(expert_count + 1, device=chosen.device, dtype=chosen.dtype))
+        count = order.shape[0]
+        places = torch.arange(count, device=chosen.device)
+        if largest_group is None:
+            return cls(order.scatter(0, order, places).view(chosen.shape), order, bounds[1:].int(), None)
+        (shifts, experts), groups = _plan_groups(bounds, count, largest_group)
+        places = places + shifts[by_expert]
+        padding = count // round(1 / PADDING_SHARE) + FREE_PADDING * expert_count if largest_group > 1 else 0
+        choices = order.new_full((count + padding,), -1).scatter(0, places, order)
+        return cls(order.scatter(0, order, places).view(chosen.shape), choices, experts, groups)
 
-    def send(self, hidden: Tensor, scales: Tensor | None = None) -> Sequence[Tensor]:
-        """Each group's [rows, width], from [tokens, width]. `scales` has a factor for each choice."""
-        inputs = _GatherTokens.apply(hidden, self.choices // self.rows.shape[1], self.rows)
-        if scales is not None:
-            inputs = inputs * scales.flatten().index_select(0, self.choices)[:, None]
-        return inputs.split([group.rows for group in self.groups])
+    def send(self, hidden: Tensor) -> Tensor:
+        """[rows, width], from [tokens, width]. Padding repeats the first token."""
+        return _Send.apply(hidden, self.choices.clamp(min=0) // self.rows.shape[1], self.rows)
 
-    def receive(self, outputs: list[Tensor]) -> Tensor:
-        """[tokens, experts a token, width]"""
-        return torch.cat(outputs).index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+    def of_rows(self, by_choice: Tensor) -> Tensor:
+        """[rows], from [tokens, experts a token]."""
+        return by_choice.flatten().index_select(0, self.choices.clamp(min=0))
 
-    def split(self, by_expert: Tensor) -> Sequence[Tensor]:
-        """Each group's part of a tensor whose first axis is the experts."""
-        return by_expert.index_select(0, self.experts).split(self.sizes)
-
-    @property
-    def sizes(self) -> list[int]:
-        return [len(group.experts) for group in self.groups]
+    def receive(self, outputs: Tensor) -> Tensor:
+        """[tokens, experts a token, width], from [rows, width]."""
+        return _Receive.apply(outputs, self.rows.flatten(), self.choices).unflatten(0, self.rows.shape)
 
 
-class _GatherTokens(torch.autograd.Function):
+class Tile(NamedTuple):
+    """Where a group lies."""
+
+    first_expert: int
+    experts: slice
+    """In the dispatch's order of experts."""
+    rows: slice
+
+    def of(self, rows: Tensor) -> Tensor:
+        """[experts, length, width], from [rows, width]."""
+        return rows[self.rows].unflatten(0, (self.experts.stop - self.experts.start, -1))
+
+
+def tiles(groups: Tensor) -> Iterator[Tile]:
+    place = row = 0
+    for first_expert, size, length in groups.tolist():
+        if not size:
+            return
+        yield Tile(first_expert, slice(place, place + size), slice(row, row + size * length))
+        place, row = place + size, row + size * length
+
+
+def _blank_plan(bounds: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return bounds.new_empty(2, bounds.shape[0] - 1), bounds.new_empty(bounds.shape[0] - 1, 3, device="cpu")
+
+
+@opaque(_blank_plan)
+def _plan_groups(bounds: Tensor, count: int, largest: int) -> tuple[Tensor, Tensor]:
+    """How far each expert's rows move and the experts' order, and the groups. Here the host waits for the device."""
+    starts = _skewed_bounds(count, len(bounds) - 1) if bounds.is_meta else bounds.tolist()
+    loads = [stop - start for start, stop in pairwise(starts)]
+    groups = form_groups(loads, largest)
+    order = [expert for group in groups for expert in group.experts]
+    first_rows = dict(zip(order, accumulate((g.length for g in groups for _ in g.experts), initial=0), strict=False))
+    shifts = [first_rows.get(expert, 0) - start for expert, start in enumerate(starts[:-1])]
+    order += [expert for expert, load in enumerate(loads) if not load]
+    table = [(group.experts[0], len(group.experts), group.length) for group in groups]
+    table += [(0, 0, 0)] * (len(loads) - len(groups))
+    return to_device(torch.tensor([shifts, order]), bounds.device), torch.tensor(table)
+
+
+def _skewed_bounds(count: int, expert_count: int) -> list[int]:
+    """Each expert has a fixed share less than the one before."""
+    low, high = 0.0, 1.0
+    for _ in range(40):
+        ratio = (low + high) / 2
+        total = math.fsum(ratio**index for index in range(expert_count))
+        low, high = (ratio, high) if expert_count / total > BUSIEST_LOAD else (low, ratio)
+    shares = accumulate((ratio**index / total for index in range(expert_count)), initial=0.0)
+    return [round(count * share) for share in shares]
+
+
+class _Send(torch.autograd.Function):
     """The way back is a gather too. Autograd's own adds atomically on a GPU, in an order that varies."""
 
     @staticmethod
@@ -110,10 +155,13 @@ class _GatherTokens(torch.autograd.Function):
         return gradients[0].index_select(0, rows.flatten()).unflatten(0, rows.shape).sum(dim=1), None, None
 
 
-def _loads(chosen: Tensor, expert_count: int, *, is_uneven: bool) -> list[int]:
-    """Tokens for each expert. This is the layer's one read from the device."""
-    if not chosen.is_meta:
-        return torch.bincount(chosen.flatten(), minlength=expert_count).tolist()
-    # A dry run has no values. Where that makes padding, its loads rise evenly from none to twice the mean.
-    bounds = [round(chosen.numel() * (index / expert_count) ** (1 + is_uneven)) for index in range(expert_count + 1)]
-    return [stop - start for start, stop in pairwise(bounds)]
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, rows: Tensor, choices: Tensor) -> Tensor:
+        ctx.save_for_backward(choices)
+        return outputs.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (choices,) = ctx.saved_tensors
+        return gradients[0].index_select(0, choices.clamp(min=0)).masked_fill_(choices[:, None] < 0, 0), None, None

@@ -1,8 +1,7 @@
 """Stand-ins for Transformers' norms and gated MLPs that compute the same, and keep less for the backward pass."""
 
 import inspect
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,9 +12,8 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import SiLUActivation
 
+from lorapipe.models.checks import output_and_gradients, passes_check, random_tensors
 from lorapipe.models.views import view, with_replaced
-
-logger = logging.getLogger(__name__)
 
 Gate = Callable[[Tensor, Tensor], Tensor]
 
@@ -38,7 +36,8 @@ class GatedMlp(nn.Module):
         return checkpoint(self._down, gate, up, use_reentrant=False, preserve_rng_state=self._has_dropout)
 
     def _down(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.down_proj(self._fused(gate, up) if self._fused else self.act_fn(gate) * up)
+        is_fused = not torch.compiler.is_compiling()
+        return self.down_proj(self._fused(gate, up) if self._fused and is_fused else self.act_fn(gate) * up)
 
 
 def is_gated_mlp(module: Any) -> bool:
@@ -74,6 +73,17 @@ def _is_plain_rms_norm(module: Any) -> bool:
     return torch.allclose(own, F.rms_norm(inputs, weight.shape, weight, module.variance_epsilon))
 
 
+def is_token_norm(module: Any) -> bool:
+    """Whether it normalizes each vector of its input's last axis alone."""
+    is_named = type(module).__name__.endswith(("RMSNorm", "LayerNorm")) and _takes_one_input(module)
+    if not is_named or [*module.buffers()] or {each.ndim for each in module.parameters()} != {1}:
+        return False
+    width = len(next(module.parameters()))
+    weights = {name: torch.ones(len(each)) for name, each in module.named_parameters()}
+    inputs = torch.linspace(-1, 2, 3 * width).square().view(3, width)
+    return torch.allclose(*(functional_call(module, weights, each)[-1] for each in (inputs, inputs[2:])), atol=1e-6)
+
+
 def _takes_one_input(module: nn.Module) -> bool:
     return len(inspect.signature(module.forward).parameters) == 1
 
@@ -94,18 +104,9 @@ def _liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def checked_swiglu(fused: Gate, device: torch.device, dtype: torch.dtype) -> Gate | None:
     """`fused`, if its output and gradients are the plain path's on this GPU."""
 
-    def output_and_gradients(swiglu: Gate, dtype: torch.dtype) -> Tensor:
-        values = torch.randn(3, 1, 37, 200, generator=torch.Generator().manual_seed(0))
-        gate, up, upstream = (tensor.to(device, dtype, copy=True).requires_grad_() for tensor in values)
-        output = swiglu(gate, up)
-        return torch.cat([output.detach(), *torch.autograd.grad(output, (gate, up), upstream)]).float()
+    def run_both() -> Iterator[tuple[Tensor, Tensor]]:
+        inputs = random_tensors([(1, 37, 200)] * 2, device, dtype)
+        expected = output_and_gradients(lambda gate, up: F.silu(gate) * up, [each.float() for each in inputs])
+        yield from zip(output_and_gradients(fused, inputs), expected, strict=True)
 
-    expected = output_and_gradients(lambda gate, up: F.silu(gate) * up, torch.float32)
-    try:
-        error = (output_and_gradients(fused, dtype) - expected).norm() / expected.norm()
-        if not error < 0.02:
-            raise ArithmeticError(f"a relative error of {error:.2g}")
-    except Exception as failure:  # Triton compiles on first use, and fails in many ways without a compiler.
-        logger.warning("Not using Liger's SwiGLU, which failed its check on this GPU: %s", failure)
-        return None
-    return fused
+    return fused if passes_check("Liger's SwiGLU", run_both, 0.02) else None

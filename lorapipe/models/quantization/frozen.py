@@ -7,7 +7,9 @@ matmul and dropped, in the backward pass too.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import bitsandbytes as bnb
 import torch
@@ -16,6 +18,8 @@ from bitsandbytes.functional import QuantState
 from torch import Tensor
 
 Move = Callable[[Tensor], Tensor]
+
+_BY_HANDLE: WeakValueDictionary[int, "FrozenWeight"] = WeakValueDictionary()
 
 
 class FrozenWeight(ABC):
@@ -41,6 +45,12 @@ class FrozenWeight(ABC):
     def dequantize_stacked(self) -> Tensor:
         """[experts, outputs, inputs], once each of its tensors has been given the experts as a first axis."""
         raise NotImplementedError
+
+    @cached_property
+    def handle(self) -> Tensor:
+        """Stands for the matrix in a compiled graph, which takes only tensors. `weight_of` finds it again."""
+        _BY_HANDLE[id(self)] = self
+        return torch.tensor(id(self), device="cpu")
 
     def on_device(self) -> "FrozenWeight":
         return self
@@ -73,6 +83,10 @@ class FrozenWeight(ABC):
 
     def _layout(self, *settings: Hashable) -> Hashable:
         return type(self), settings, *((tensor.shape, tensor.dtype) for tensor in self.tensors)
+
+
+def weight_of(handle: Tensor) -> FrozenWeight:
+    return _BY_HANDLE[int(handle)]
 
 
 @dataclass(frozen=True)
@@ -160,6 +174,7 @@ class Int8Weight(FrozenWeight):
         state.CB, state.SCB = self.integers, self.row_maxima
         # Looking for outliers reads values, which a meta tensor lacks.
         state.threshold, state.has_fp16_weights = 0.0 if inputs.is_meta else self.threshold, False
+        state.is_training = False  # Or a CPU would expand the matrix, and give other numbers than a GPU.
         out.copy_(bnb.matmul(inputs, self.integers, state=state))
 
 
@@ -180,6 +195,23 @@ class HqqWeight(FrozenWeight):
     def moved(self, move: Move) -> Self:
         meta = self.meta | {name: move(self.meta[name]) for name in ("scale", "zero")}
         return replace(self, packed=move(self.packed), meta=meta)
+
+    @property
+    def layout(self) -> Hashable:
+        return self._layout(*(self.meta[name] for name in ("shape", "nbits", "axis", "group_size")))
+
+    def dequantize_stacked(self) -> Tensor:
+        """HQQ packs along the first axis and scales along the last two, so the experts can lie between."""
+        from hqq.core.quantize import Quantizer
+
+        count, rows, columns = self.packed.shape
+        side_by_side = self.packed.transpose(0, 1).reshape(rows, count * columns)
+        if self.meta["view_as_float"]:
+            side_by_side = side_by_side.view(self.meta["unpack_view_dtype"])
+        levels = Quantizer.unpack[self.meta["packing"]](side_by_side, dtype=self.meta["compute_dtype"])
+        levels = levels.unflatten(1, (count, -1)).transpose(0, 1)
+        levels = levels[:, : self.shape.numel() // levels.shape[2]]  # Three bits are packed with padding.
+        return ((levels - self.meta["zero"]) * self.meta["scale"]).reshape(count, *self.shape)
 
 
 @dataclass(frozen=True)

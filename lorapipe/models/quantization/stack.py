@@ -41,6 +41,48 @@ class WeightStack(FrozenWeight):
         return self.form.moved(lambda _: next(remaining))
 
 
+@dataclass(frozen=True)
+class WeightList(FrozenWeight):
+    """[experts, outputs, inputs], as matrices that are multiplied one by one."""
+
+    members: tuple[FrozenWeight, ...]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self.members), *self.members[0].shape))
+
+    def dequantize(self) -> Tensor:
+        return torch.stack([member.dequantize() for member in self.members])
+
+    def moved(self, move: Move) -> Self:
+        return replace(self, members=tuple(member.moved(move) for member in self.members))
+
+    def __getitem__(self, expert: int) -> FrozenWeight:
+        return self.members[expert]
+
+
+@dataclass(frozen=True)
+class SplitStack(FrozenWeight):
+    """A stack whose first experts are offloaded. It is joined on the device for each matmul."""
+
+    members: tuple[FrozenWeight, WeightStack]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((sum(member.shape[0] for member in self.members), *self.members[0].shape[1:]))
+
+    def on_device(self) -> WeightStack:
+        pairs = zip(self.members[0].on_device().tensors, self.members[1].parts, strict=True)
+        parts = (torch.cat([_as_bytes(first), _as_bytes(rest)]).view(rest.dtype) for first, rest in pairs)
+        return replace(self.members[1], parts=tuple(parts))
+
+    def dequantize(self) -> Tensor:
+        return self.on_device().dequantize()
+
+    def moved(self, move: Move) -> Self:
+        return replace(self, members=(self.members[0].moved(move), self.members[1].moved(move)))
+
+
 def stack_weights(weights: Iterator[FrozenWeight], count: int) -> WeightStack | Iterator[FrozenWeight]:
     """Reads them one by one. They are returned unstacked if their format does not stack or they differ in layout."""
     first = next(weights)

@@ -1,0 +1,1 @@
+"""Layers and the head under `torch.compile`."""

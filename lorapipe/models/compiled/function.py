@@ -1,0 +1,45 @@
+"""`torch.compile` with the settings that all of our compiled code needs. Its private names are in this file alone."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_INDUCTOR = {
+    # Tuning by the clock would change the order of sums from one start to the next.
+    "deterministic": True,
+    # Dropout draws the masks that the uncompiled layer draws.
+    "fallback_random": True,
+}
+_DYNAMO = {
+    # All kinds of layer go through one function, each for training and for evals.
+    "recompile_limit": 256,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+}
+_AUTOGRAD = {
+    # A failure must show in the forward pass, where the plain path can still take over.
+    "force_non_lazy_backward_lowering": True,
+    # It would give recomputed dropout generators of its own, which a layer's seed does not reach.
+    "graphsafe_rng_functionalization": False,
+}
+
+
+def compile_function(function: Callable[..., Any], backend: Any = "inductor") -> Callable[..., Any]:
+    """As one graph, in which only the axes that `mark_dynamic` names may change in size."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
+
+    options: Any = _INDUCTOR if backend == "inductor" else None
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)
+
+    def call(*args: Any) -> Any:
+        with dynamo.patch(_DYNAMO), autograd.patch(_AUTOGRAD):
+            return compiled(*args)
+
+    return call
+
+
+def mark_dynamic(tensor: Tensor, axes: Iterable[int]) -> None:
+    """An axis that turns out to be fixed by a weight's shape stays fixed."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(axes))

@@ -1,0 +1,64 @@
+"""The kernels that a run takes on its device. Each is checked there first, and on the meta device none is."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from lorapipe.config import Config
+from lorapipe.core.capabilities import Capabilities
+from lorapipe.errors import UserError
+from lorapipe.models.features import Features
+from lorapipe.models.ops import fused
+from lorapipe.models.ops.attention.kernels import SpanAttention, checked, choose_attention
+from lorapipe.models.ops.expert_kernels import ExpertKernels
+from lorapipe.models.ops.fp8_matmul import fp8_passes_check
+from lorapipe.models.skeleton import Skeleton
+
+FEW_STEPS = 20
+"""A run that stops sooner would not win back the time that compiling takes."""
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    attention: SpanAttention
+    experts: ExpertKernels
+    swiglu: fused.Gate | None
+    fp8: bool
+    compiles: bool
+
+
+def choose_fast_paths(
+    config: Config, skeleton: Skeleton, features: Features, capabilities: Capabilities, device: torch.device
+) -> FastPaths:
+    dtype, head_size = skeleton.model.dtype, _head_size(skeleton)
+    if config.fp8_matmul and not capabilities.has_fp8:
+        raise UserError("fp8_matmul needs a GeForce 40 series GPU, an H100 or a later one. Remove it.")
+    attention = SpanAttention()
+    if features.attention == "spans":
+        is_capped = bool(getattr(skeleton.decoder.config, "attn_logit_softcapping", None))
+        attention = choose_attention(config.attn_implementation, capabilities, dtype, head_size, is_capped=is_capped)
+    experts = ExpertKernels.of(capabilities, dtype) if features.experts else ExpertKernels()
+    paths = FastPaths(attention, experts, None, config.fp8_matmul, _compiles(config, capabilities))
+    if device.type == "meta":
+        return paths
+    with torch.enable_grad():
+        return replace(
+            paths,
+            attention=checked(attention, device, dtype, head_size),
+            experts=experts.checked(device, dtype),
+            swiglu=fused.choose_swiglu(device, dtype),
+            fp8=paths.fp8 and fp8_passes_check(device, dtype),
+        )
+
+
+def _compiles(config: Config, capabilities: Capabilities) -> bool:
+    if config.compile != "auto":
+        return config.compile
+    is_short = config.max_steps is not None and config.max_steps < FEW_STEPS
+    return capabilities.has_triton and config.zero_stage < 3 and not is_short
+
+
+def _head_size(skeleton: Skeleton) -> int:
+    """Of the first layer that attends."""
+    sizes = (getattr(each, "qk_head_dim", getattr(each, "head_dim", None)) for each in skeleton.layers.modules())
+    return next((size for size in sizes if isinstance(size, int)), 0) or 64
