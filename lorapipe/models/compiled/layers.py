@@ -41,14 +41,16 @@ class LayerCompiler:
 
     def __post_init__(self) -> None:
         self._compiled = compile_function(_run_layer, self.backend)
+        self._token_axes: dict[Hashable, list[int]] = {}
 
     def run(self, call: LayerCall, batch: TokenBatch) -> LayerResult:
         rows, tokens = batch.input_ids.shape
-        for tensor in leaves(call.arguments).values():
-            # Nothing says which axes of a model's own arguments count tokens.
-            mark_dynamic(
-                tensor, (n for n, size in enumerate(tensor.shape) if size > 1 and size in (rows, tokens, rows * tokens))
-            )
+        for path, tensor in leaves(call.arguments).items():
+            # Nothing says which axes of a model's own arguments count tokens. Later sizes may equal a width by chance.
+            if (path, tensor.ndim) not in self._token_axes:
+                sizes = {rows, tokens, rows * tokens} - {1}
+                self._token_axes[path, tensor.ndim] = [n for n, size in enumerate(tensor.shape) if size in sizes]
+            mark_dynamic(tensor, self._token_axes[path, tensor.ndim])
         for tensor in (*batch.spans[1:], batch.multiplicity, batch.distinct_predictors):
             mark_dynamic(tensor, [0])
         mark_dynamic(batch.spans.host_bounds, [1])

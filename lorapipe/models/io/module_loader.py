@@ -18,6 +18,7 @@ from lorapipe.models.io.weights import WeightSource
 from lorapipe.models.lora.experts import ExpertAdapters
 from lorapipe.models.lora.initial_weights import AdapterWeights
 from lorapipe.models.lora.linear import FrozenLinear
+from lorapipe.models.lora.parameter import AdaptedParameter
 from lorapipe.models.lora.trainable import Trainable
 from lorapipe.models.ops.expert_kernels import FEW_EXPERTS
 from lorapipe.models.ops.experts import ExpertProjection, Experts, ExpertWeights
@@ -82,6 +83,8 @@ class ModuleLoader:
                 return FrozenLinear(stored, bias, is_transposed=is_transposed(module))
         elif self._tables_on_host and is_large_table(module, self._vocab_size) and not module.weight.requires_grad:
             return HostTable(self._fill(module, device if device.type == "meta" else torch.device("cpu")))
+        elif isinstance(module, ParamWrapper) and module.base_layer is base:
+            return AdaptedParameter.of(self._fill(module, device))
         return self._fill(module, device)
 
     def _fill(self, module: nn.Module, device: torch.device) -> nn.Module:

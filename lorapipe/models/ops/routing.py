@@ -12,7 +12,9 @@ ROWS = 3
 def logits_and_choices(outputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     """Of what a router returns, in whatever order: its widest scores, and its indices."""
     (chosen,) = (output for output in outputs if not output.is_floating_point())
-    return max((output for output in outputs if output.is_floating_point()), key=lambda each: each.shape[-1]), chosen
+    scores = [output for output in outputs if output.is_floating_point()]
+    widths = [each.shape[-1] for each in scores]
+    return scores[widths.index(max(widths))], chosen
 
 
 def router_sums(logits: Tensor, chosen: Tensor, multiplicity: Tensor) -> Tensor:
