@@ -19,6 +19,8 @@ class Features:
     """Ours, which can be quantized, offloaded and adapted."""
     fused_ops: bool = False
     """Our norms and gated MLPs."""
+    recurrent: bool = False
+    """Its delta-rule layers take the kernel that we choose, and the boundaries of packed rows."""
     short_last_mlp: bool = False
     """The last layer's MLP runs only on the tokens that predict a trained one."""
     host_tables: bool = False

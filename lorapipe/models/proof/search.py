@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from lorapipe.models.features import Features, Proof
+from lorapipe.models.ops.recurrent import is_recurrent
 from lorapipe.models.proof.idle import find_idle_linears
 from lorapipe.models.proof.probe import Probe
 from lorapipe.models.proof.sdpa import sdpa_ignores_an_argument
@@ -95,16 +96,18 @@ def _candidates(probe: Probe, proof: Proof, can_pack: bool, is_direct: bool) -> 
     """The ways to attend, each of which builds on the one before; and the replacements, which stand alone."""
     skeleton = probe.skeleton
     config, last = skeleton.decoder.config, skeleton.layers[-1]
+    has_state = any(map(is_recurrent, skeleton.layers))
     attention: Changes = []
     if skeleton.model._supports_sdpa and not sdpa_ignores_an_argument(probe):
         attention.append({"attention": "sdpa"})
     if any(proof.masks):
         attention.append({"attention": "spans"})
         attention += [{"attention": "spans", "packing": True}] * can_pack
-        attention += [{"attention": "spans", "packing": True, "shared_prefixes": True}] * can_pack
+        attention += [{"attention": "spans", "packing": True, "shared_prefixes": True}] * (can_pack and not has_state)
     applies = {
         "experts": bool(skeleton.experts),
         "fused_ops": True,
+        "recurrent": has_state,
         "short_last_mlp": hasattr(last, "mlp"),
         "host_tables": True,
         "direct_head": is_direct,
