@@ -45,7 +45,6 @@ class Qwen3ForCausalLMPipe(CausalLMPipe):
 
 class Qwen35ForCausalLMPipe(CausalLMPipe):
     model_types = ("qwen3_5_text",)
-    can_pack = False
 
 
 class Phi3ForCausalLMPipe(CausalLMPipe):

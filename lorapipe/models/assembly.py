@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lorapipe.models.circuit import Circuit
 from lorapipe.models.features import Features
 from lorapipe.models.layers import DecoderLayerPipe, HeadPipe
-from lorapipe.models.ops import fused
+from lorapipe.models.ops import fused, recurrent
 from lorapipe.models.ops.experts import Experts
 from lorapipe.models.ops.head import Scorer, chunk_tokens, score
 from lorapipe.models.skeleton import Part, Skeleton
@@ -30,6 +30,8 @@ class Assembly:
         """The layer is changed in place."""
         features, mlp = self.features, getattr(layer, "mlp", None)
         self.specialize_layer(layer)
+        if features.recurrent:
+            recurrent.reroute(layer)
         if features.fused_ops:
             fused.fuse_norms(layer, self.skeleton.model.dtype)
             if self.gated_mlp and isinstance(mlp, nn.Module) and fused.is_gated_mlp(mlp):

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from lorapipe.core.stages import Activations
 from lorapipe.core.token_batch import TokenBatch
+from lorapipe.core.transfer import to_device
 from lorapipe.errors import UserError
 from lorapipe.models.features import Proof
-from lorapipe.models.ops import attention, routing
+from lorapipe.models.ops import attention, recurrent, routing
 from lorapipe.models.ops.attention import SpanAttention, SpanMask
 from lorapipe.models.ops.rope import Rope
 from lorapipe.models.skeleton import Part, Skeleton
@@ -28,27 +29,35 @@ class Circuit:
         """Of the routers' sums, which follow the slots among the activations. Zero if there are none."""
         self._masks = proof.masks if features.attention == "spans" else ((),) * skeleton.layer_count
         self._is_packed, self._rope, self._dtype = features.packing, rope, skeleton.model.dtype
+        self.recurrent_layers = [features.recurrent and recurrent.is_recurrent(layer) for layer in skeleton.layers]
         self._entering = [self.wiring.entering(index) for index in range(skeleton.layer_count + 2)]
         implementation = attention.IMPLEMENTATION if features.attention == "spans" else features.attention
         skeleton.model.config._attn_implementation = implementation
 
     def inputs(self, batch: TokenBatch) -> dict[str, Tensor]:
         """The decoder's. It numbers the tokens of padded rows itself, from wherever it likes to start."""
-        inputs = {"input_ids": batch.input_ids.to(batch.device, non_blocking=True)}
+        inputs = {"input_ids": to_device(batch.input_ids, batch.device)}
         return inputs | {"position_ids": batch.position_ids} if self._is_packed else inputs
 
     def rotary(self, batch: TokenBatch) -> dict[str, Part]:
         return self._rope.stand_in(batch)
 
     @torch.no_grad()
-    def with_layer_arguments(self, batch: TokenBatch, span_attention: SpanAttention) -> TokenBatch:
+    def with_layer_arguments(
+        self, batch: TokenBatch, span_attention: SpanAttention, delta_kernel: recurrent.Kernel | None = None
+    ) -> TokenBatch:
         layers = self.wiring.layers
         calls = self.trunk.calls(self.wiring, self.inputs(batch), self.rotary(batch), len(layers))
         arguments = []
-        for call, layer, masks in zip(calls, layers, self._masks, strict=True):
+        rows = (
+            recurrent.layer_arguments(batch, delta_kernel, is_packed=self._is_packed)
+            if any(self.recurrent_layers)
+            else {}
+        )
+        for call, layer, masks, is_recurrent in zip(calls, layers, self._masks, self.recurrent_layers, strict=True):
             blanks = {path: None for path, _ in layer.reads}
             ours = {path: SpanMask(batch.spans, batch.window or window, span_attention) for path, window in masks}
-            arguments.append(with_leaves(call, blanks | ours))
+            arguments.append(with_leaves(call, blanks | ours) | (rows if is_recurrent else {}))
         return batch._replace(layer_arguments=tuple(arguments))
 
     def empty_activations(self, index: int, batch: TokenBatch) -> Activations:

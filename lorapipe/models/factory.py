@@ -11,6 +11,7 @@ from lorapipe.core.capabilities import Capabilities
 from lorapipe.core.pretrained import read_model_config
 from lorapipe.errors import UserError
 from lorapipe.models.architectures import AutoForCausalLMPipe
+from lorapipe.models.fast_paths import FastPaths
 from lorapipe.models.features import Proof
 from lorapipe.models.pipe import ARCHITECTURES, CausalLMPipe
 from lorapipe.models.skeleton import UnsupportedModelError
@@ -32,6 +33,7 @@ def open_model(
     special_tokens: Mapping[int, str] | None = None,
     proof: Proof | None = None,
     capabilities: Capabilities | None = None,
+    fast_paths: FastPaths | None = None,
 ) -> CausalLMPipe:
     model_config = read_model_config(config.model, config.revision)
     with _explaining_refusal(config, model_config):
@@ -44,6 +46,7 @@ def open_model(
             special_tokens=special_tokens,
             proof=proof,
             capabilities=capabilities,
+            fast_paths=fast_paths,
         )
 
 

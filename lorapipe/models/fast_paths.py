@@ -7,11 +7,14 @@ import torch
 from lorapipe.config import Config
 from lorapipe.core.capabilities import Capabilities
 from lorapipe.errors import UserError
+from lorapipe.models.compiled.function import compiler_works
 from lorapipe.models.features import Features
-from lorapipe.models.ops import fused
+from lorapipe.models.ops import fla, fused
 from lorapipe.models.ops.attention.kernels import SpanAttention, checked, choose_attention
 from lorapipe.models.ops.expert_kernels import ExpertKernels
 from lorapipe.models.ops.fp8_matmul import fp8_passes_check
+from lorapipe.models.ops.meta_kernels import dry_delta_kernel, flash_for_flex
+from lorapipe.models.ops.recurrent import Kernel
 from lorapipe.models.skeleton import Skeleton
 
 FEW_STEPS = 20
@@ -25,6 +28,25 @@ class FastPaths:
     swiglu: fused.Gate | None
     fp8: bool
     compiles: bool
+    delta_rule: Kernel | None
+    """For recurrent layers."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of those in use, but for attention's."""
+        used = {
+            "compiled layers": self.compiles,
+            "grouped_mm": self.experts.grouped_mm_bytes,
+            "FP8 matmuls": self.fp8,
+            "flash-linear-attention": self.delta_rule,
+            "Liger's SwiGLU": self.swiglu,
+        }
+        return [name for name, is_used in used.items() if is_used]
+
+    def on_meta(self, *, has_fla: bool) -> "FastPaths":
+        """With stand-ins for the kernels that need a real device."""
+        attention = replace(self.attention, flex=flash_for_flex) if self.attention.flex else self.attention
+        return replace(self, attention=attention, swiglu=None, delta_rule=dry_delta_kernel if has_fla else None)
 
 
 def choose_fast_paths(
@@ -38,9 +60,10 @@ def choose_fast_paths(
         is_capped = bool(getattr(skeleton.decoder.config, "attn_logit_softcapping", None))
         attention = choose_attention(config.attn_implementation, capabilities, dtype, head_size, is_capped=is_capped)
     experts = ExpertKernels.of(capabilities, dtype) if features.experts else ExpertKernels()
-    paths = FastPaths(attention, experts, None, config.fp8_matmul, _compiles(config, capabilities))
+    paths = FastPaths(attention, experts, None, config.fp8_matmul, _compiles(config, capabilities), None)
+    takes_fla = features.recurrent and capabilities.has_triton
     if device.type == "meta":
-        return paths
+        return paths.on_meta(has_fla=takes_fla and dtype.itemsize == 2 and fla.is_installed())
     with torch.enable_grad():
         return replace(
             paths,
@@ -48,6 +71,8 @@ def choose_fast_paths(
             experts=experts.checked(device, dtype),
             swiglu=fused.choose_swiglu(device, dtype),
             fp8=paths.fp8 and fp8_passes_check(device, dtype),
+            compiles=paths.compiles and compiler_works(device),
+            delta_rule=fla.choose_kernel(skeleton, device, has_triton=takes_fla, is_packed=features.packing),
         )
 
 

@@ -71,13 +71,11 @@ def warn_of_untrained_tokens(skeleton: Skeleton, table: Tensor, special_tokens: 
         )
 
 
-def describe_paths(features: Features, attention_name: str, *, uses_fla: bool = False) -> str:
+def describe_paths(features: Features, kernels: Sequence[str]) -> str:
     used = {
         "packed rows" if features.packing else "padded rows": True,
         "shared prefixes": features.shared_prefixes,
-        attention_name: True,
-        "flash-linear-attention": uses_fla,
         "fused norms and MLPs where they fit": features.fused_ops,
         "lorapipe's experts": features.experts,
     }
-    return ", ".join(name for name, is_used in used.items() if is_used)
+    return ", ".join([*(name for name, is_used in used.items() if is_used), *kernels])

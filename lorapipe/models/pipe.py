@@ -25,7 +25,7 @@ from lorapipe.models.checks import rounding_of
 from lorapipe.models.circuit import Circuit
 from lorapipe.models.compiled.head import GPU_LOGITS_PER_CHUNK, CompiledScorer
 from lorapipe.models.compiled.layers import CompiledDecoderLayer, LayerCompiler
-from lorapipe.models.fast_paths import choose_fast_paths
+from lorapipe.models.fast_paths import FastPaths, choose_fast_paths
 from lorapipe.models.features import Features, Proof
 from lorapipe.models.io.module_loader import ModuleLoader
 from lorapipe.models.io.weights import open_weights
@@ -82,6 +82,7 @@ class CausalLMPipe:
         special_tokens: Mapping[int, str] | None = None,
         proof: Proof | None = None,
         capabilities: Capabilities | None = None,
+        fast_paths: FastPaths | None = None,
     ) -> None:
         """`longest_sequence` and `special_tokens` are those of the data. `capabilities` are those that all ranks
         have. The meta device needs no file of weights, and stands for a GPU unless they say otherwise.
@@ -114,8 +115,7 @@ class CausalLMPipe:
         self.features = self._choose_features(longest_sequence)
         notices.check_fit(config, skeleton, self.features, longest_sequence)
         self.circuit = Circuit(skeleton, replace(proof, features=self.features), self.rope, device)
-        self.fast_paths = choose_fast_paths(config, skeleton, self.features, self.capabilities, device)
-        self.attention = self.fast_paths.attention
+        self.fast_paths = fast_paths or choose_fast_paths(config, skeleton, self.features, self.capabilities, device)
 
         quantizable = self._quantizable()
         targets = Targets.of(skeleton, proof, adapts_routers=self.adapts_routers)
@@ -162,8 +162,13 @@ class CausalLMPipe:
         layer, offloaded = self.loader.load(self.skeleton.layers[index - 1], tables_on_host=self._tables_on_host)
         prefetch = partial(self.loader.prefetcher.prefetch, offloaded) if offloaded else None
         plain = self._assembly.decoder_layer(index - 1, layer, prefetch)
-        kind = self.proof.layer_kinds[index - 1]
-        return CompiledDecoderLayer(plain, index, kind, self.compiler) if self.compiler else plain
+        if self.compiler and self.compiles(index):
+            return CompiledDecoderLayer(plain, index, self.proof.layer_kinds[index - 1], self.compiler)
+        return plain
+
+    def compiles(self, index: int) -> bool:
+        """Of a decoder layer's place in the pipeline. The recurrent kernels forbid it."""
+        return self.fast_paths.compiles and not self.circuit.recurrent_layers[index - 1]
 
     @property
     def first_trainable_layer(self) -> int:
@@ -183,7 +188,7 @@ class CausalLMPipe:
         return collate(micro_batch, self.device, packed=self.packs_rows, share_prefixes=self.shares_prefixes)
 
     def with_layer_arguments(self, batch: TokenBatch) -> TokenBatch:
-        return self.circuit.with_layer_arguments(batch, self.attention)
+        return self.circuit.with_layer_arguments(batch, self.fast_paths.attention, self.fast_paths.delta_rule)
 
     def empty_activations(self, index: int, batch: TokenBatch) -> Activations:
         return self.circuit.empty_activations(index, batch)
@@ -217,8 +222,16 @@ class CausalLMPipe:
 
     @property
     def attention_name(self) -> str:
-        names = {"spans": self.attention.name, "sdpa": "Transformers' SDPA", "eager": "Transformers' eager attention"}
+        names = {
+            "spans": self.fast_paths.attention.name,
+            "sdpa": "Transformers' SDPA",
+            "eager": "Transformers' eager attention",
+        }
         return names[self.features.attention]
+
+    @property
+    def paths_in_use(self) -> str:
+        return notices.describe_paths(self.features, [self.attention_name, *self.fast_paths.names])
 
     @property
     def _tables_on_host(self) -> bool:

@@ -17,6 +17,7 @@ from lorapipe.core.token_batch import TokenBatch, collate
 from lorapipe.distributed.logging_setup import muted
 from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
+from lorapipe.models.fast_paths import FastPaths
 from lorapipe.models.layers import DecoderLayerPipe, HeadPipe
 from lorapipe.models.ops.fp8_matmul import Fp8Operand
 from lorapipe.models.ops.head import Scores, score_in_one_pass
@@ -28,7 +29,7 @@ from lorapipe.models.quantization.quantizer import hqq_settings
 from lorapipe.models.quantization.stack import SplitStack, WeightList
 from lorapipe.models.views import view
 from lorapipe.models.wiring.calls import leaves
-from lorapipe.planner.dry_ops import DryOps, flash_for_flex, with_dry_ops
+from lorapipe.planner.dry_ops import DryOps, with_dry_ops
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import BatchShape
@@ -76,7 +77,15 @@ class BatchBytes:
 class DryModel:
     """Layers are numbered as in the pipeline. Only one of each kind is built, and each cost is traced once."""
 
-    def __init__(self, config: Config, hardware: Hardware, tokenizer_size: int = 0, longest_sequence: int = 0) -> None:
+    def __init__(
+        self,
+        config: Config,
+        hardware: Hardware,
+        tokenizer_size: int = 0,
+        longest_sequence: int = 0,
+        fast_paths: FastPaths | None = None,
+    ) -> None:
+        """`fast_paths` are those that passed their checks in a run. Without them, all that the hardware has."""
         with muted():  # The real model gives the notices.
             model = open_model(
                 config,
@@ -84,9 +93,8 @@ class DryModel:
                 tokenizer_size=tokenizer_size,
                 longest_sequence=longest_sequence,
                 capabilities=hardware.capabilities,
+                fast_paths=fast_paths and fast_paths.on_meta(has_fla=bool(fast_paths.delta_rule)),
             )
-        if model.attention.flex:
-            model.attention = replace(model.attention, flex=flash_for_flex)
         self.model = model
         self.speeds = hardware.speeds(model.dtype)
         self.layer_count = model.skeleton.layer_count
@@ -153,10 +161,8 @@ class DryModel:
             trace.lap()
             if model.fast_paths.compiles and isinstance(layer, HeadPipe):
                 layer = view(layer, scorer=partial(_fused_scores, trace))
-            is_compiled = isinstance(layer, DecoderLayerPipe) and not is_sliced(
-                batch._replace(is_recomputed=recomputed)
-            )
-            trace.fuses = model.fast_paths.compiles and is_compiled
+            if isinstance(layer, DecoderLayerPipe) and not is_sliced(batch._replace(is_recomputed=recomputed)):
+                trace.fuses = model.compiles(index)
             outputs = runner(with_dry_ops(layer), index, inputs, batch)
             if isinstance(outputs, Predictions):
                 outputs = (outputs.log_probs, *(outputs.balancing_losses or ()))

@@ -8,6 +8,7 @@ from lorapipe.core.layout import Schedule
 from lorapipe.dataloader import PipelineDataLoader, PreparedData, RowSet
 from lorapipe.errors import LorapipeError
 from lorapipe.models import CausalLMPipe
+from lorapipe.models.fast_paths import FastPaths
 from lorapipe.planner.dry_model import DryModel
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.partition import too_many_stages
@@ -52,7 +53,10 @@ def make_loader(config: Config, model: CausalLMPipe, rows: RowSet, micro_batches
 class Planner:
     """Plans a run, and variants of it that differ in how it is laid out, batched or stored."""
 
-    def __init__(self, data: PreparedData, hardware: Hardware, tokenizer_size: int = 0) -> None:
+    def __init__(
+        self, data: PreparedData, hardware: Hardware, tokenizer_size: int = 0, fast_paths: FastPaths | None = None
+    ) -> None:
+        self._fast_paths = fast_paths
         self.hardware, self._data, self._tokenizer_size = hardware, data, tokenizer_size
         self._dry_models: dict[Hashable, DryModel] = {}
         self._workloads: dict[Hashable, Workload] = {}
@@ -107,7 +111,9 @@ class Planner:
             config.expert_lora_rank,
         )
         if key not in self._dry_models:
-            self._dry_models[key] = DryModel(config, self.hardware, self._tokenizer_size, self._data.longest_sequence)
+            self._dry_models[key] = DryModel(
+                config, self.hardware, self._tokenizer_size, self._data.longest_sequence, self._fast_paths
+            )
         return self._dry_models[key]
 
     def _workload(self, config: Config, dry: DryModel) -> Workload:

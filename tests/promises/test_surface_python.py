@@ -43,7 +43,7 @@ ARCHITECTURES = {
     "MixtralForCausalLMPipe": (["mixtral"], True, LOGITS),
     "Qwen2ForCausalLMPipe": (["qwen2"], True, LOGITS),
     "Qwen3ForCausalLMPipe": (["qwen3", "qwen3_moe"], True, LOGITS),
-    "Qwen35ForCausalLMPipe": (["qwen3_5_text"], False, LOGITS),
+    "Qwen35ForCausalLMPipe": (["qwen3_5_text"], True, LOGITS),
     "Phi3ForCausalLMPipe": (["phi3"], True, LOGITS),
     "OlmoForCausalLMPipe": (["olmo2", "olmoe"], True, LOGITS),
     "GptOssForCausalLMPipe": (["gpt_oss"], True, LOGITS),

@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_INDUCTOR = {
+from lorapipe.models.checks import passes_check
+
+INDUCTOR_OPTIONS = {
     # Tuning by the clock would change the order of sums from one start to the next.
     "deterministic": True,
     # Dropout draws the masks that the uncompiled layer draws.
     "fallback_random": True,
+    # Some of its rewrites are chosen by the clock too, and another adds a copy to each adapted matmul.
+    "pattern_matcher": False,
 }
 _DYNAMO = {
     # All kinds of layer go through one function, each for training and for evals.
@@ -30,7 +34,7 @@ def compile_function(function: Callable[..., Any], backend: Any = "inductor") ->
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
 
-    options: Any = _INDUCTOR if backend == "inductor" else None
+    options: Any = INDUCTOR_OPTIONS if backend == "inductor" else None
     compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)
 
     def call(*args: Any) -> Any:
@@ -38,6 +42,16 @@ def compile_function(function: Callable[..., Any], backend: Any = "inductor") ->
             return compiled(*args)
 
     return call
+
+
+def compiler_works(device: torch.device) -> bool:
+    """It needs a C compiler, and on a CPU one for C++."""
+    values = torch.linspace(-1, 1, 9, device=device)
+    return passes_check("torch.compile", lambda: [(compile_function(_squared)(values), _squared(values))], 1e-6)
+
+
+def _squared(values: Tensor) -> Tensor:
+    return values * values
 
 
 def mark_dynamic(tensor: Tensor, axes: Iterable[int]) -> None:
