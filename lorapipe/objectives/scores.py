@@ -53,7 +53,9 @@ class SequenceScores:
     def _from_host(self, values: Sequence[object]) -> "Tensor":
         import torch
 
-        return self._by_row(torch.tensor(values).to(self.token_log_probs.device, non_blocking=True))
+        from lorapipe.core.transfer import to_device
+
+        return self._by_row(to_device(torch.tensor(values), self.token_log_probs.device))
 
     def _by_row(self, values: "Tensor") -> "Tensor":
         return values.view(len(self.rows), -1).squeeze(dim=1)

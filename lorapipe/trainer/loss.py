@@ -9,6 +9,7 @@ from torch import Tensor
 from lorapipe.config import Config
 from lorapipe.core.batch import MicroBatch
 from lorapipe.core.stages import Predictions
+from lorapipe.core.transfer import to_device
 from lorapipe.errors import UserError
 from lorapipe.objectives import Loss, SequenceScores
 from lorapipe.trainer.reference_cache import Reference
@@ -38,7 +39,7 @@ class StepLoss:
             metrics |= {"load_balancing_loss": pooled, "alternate_load_balancing_loss": per_layer}
             loss = loss + self._balancing_coef * pooled.sum() / self._micro_batch_count
         for name, values in metrics.items():
-            self.values[name].append(torch.as_tensor(values, device=loss.device).detach().float().flatten())
+            self.values[name].append(to_device(torch.as_tensor(values).detach(), loss.device).float().flatten())
         if predictions.statistics is not None:
             self.values[STATISTICS].append(predictions.statistics)
         return loss

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lorapipe.core.transfer import to_device
+
 LARGE_TABLE_ROWS = 2**16
 
 
@@ -33,4 +35,4 @@ class HostTable(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         is_known = self.known_ids is not None and ids is self.known_ids[0]
         on_host = self.known_ids[1] if self.known_ids and is_known else ids
-        return self._look_up(on_host.to(self.table.device)).to(ids.device, non_blocking=True)
+        return to_device(self._look_up(on_host.to(self.table.device)), ids.device)
