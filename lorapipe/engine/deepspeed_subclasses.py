@@ -133,7 +133,7 @@ class StageEngine(PipelineEngine):
         self.set_train_batch_size(count)
         self.module.feed(batches, loss, loss_scale * count)  # DeepSpeed takes the mean over micro-batches and replicas.
         self.train_batch(self._placeholders)
-        self.timers(TRAIN_BATCH_TIMER).reset()
+        self.timers(TRAIN_BATCH_TIMER).reset()  # Its next start would otherwise wait for the device.
 
     def run_forward(self, batches: Batches, loss: LossFunction) -> None:
         self.set_train_batch_size(len(batches) * self.dp_world_size)
@@ -145,6 +145,9 @@ class StageEngine(PipelineEngine):
 
     def _recv_tensor_meta(self, send_stage: int) -> Activations:
         return self.module.empty_inputs()
+
+    def _aggregate_total_loss(self) -> None:
+        """The trainer has the loss already. Sending it to the other stages would make their hosts wait."""
 
     def _exec_forward_pass(self, buffer_id: int) -> None:
         with self._working():

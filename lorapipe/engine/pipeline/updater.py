@@ -1,5 +1,6 @@
 """From a stage's gradients to its new weights, in agreement with all other ranks."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,10 +53,10 @@ class Updater:
         for name in self._tied:
             dist.all_reduce(self._parameters[name].grad, group=self._tied_group)
 
-        scale, norm = self._loss_scale.value, self._norm(loss)
-        is_finite = bool(norm.isfinite())
+        scale = self._loss_scale.value
+        grad_norm = self._norm(loss).item() / scale  # The host's first wait for the device in this step.
+        is_finite = math.isfinite(grad_norm)
         if is_finite:
-            grad_norm = norm.item() / scale
             factor = min(1.0, self._clipping / (grad_norm + 1e-6) if self._clipping else 1.0) / scale
             self._apply(lr, factor)
         for parameter in self._parameters.values():
@@ -64,16 +65,16 @@ class Updater:
 
     def _norm(self, loss: Tensor | None) -> Tensor:
         """Over all stages, with tied weights counted once. NaN if the loss is not finite."""
-        norms = [torch.linalg.vector_norm(parameter.grad, dtype=torch.float32) for parameter in self._own.values()]
+        gradients = _gradients(self._own)
+        norms = list(torch._foreach_norm(gradients, dtype=torch.float32)) if gradients else []
         norms.append(torch.zeros((), device=self._device) if loss is None else 0 * loss.float())
         squared = torch.stack(norms).double().square().sum()
         dist.all_reduce(squared)
         return squared.sqrt()
 
     def _apply(self, lr: float, factor: float) -> None:
-        if factor != 1:
-            for gradient in (p.grad for p in self._updated.values() if p.grad is not None):
-                gradient.mul_(factor)
+        if factor != 1 and self._updated:
+            torch._foreach_mul_(_gradients(self._updated), factor)
         optimizers.set_lr(self.optimizer, lr)
         self.optimizer.step()
         if self._shards_state:
@@ -94,6 +95,10 @@ class Updater:
             parameter.copy_(saved.weight)
             if name in self._updated:
                 optimizers.write_state(self.optimizer, parameter, saved.optimizer)
+
+
+def _gradients(parameters: dict[str, nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters.values() if parameter.grad is not None]
 
 
 def _outer_stages_group(grid: Any) -> dist.ProcessGroup | None:
