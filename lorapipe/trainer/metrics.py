@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lorapipe.core.state import Histogram, Metrics
@@ -27,20 +29,32 @@ class MetricsReducer:
     def reduce(self, losses: Sequence[StepLoss], *, sum_loss: bool = False) -> Metrics:
         """Over all replicas' shares of these passes. Collective, and the same on every rank."""
         names = dict.fromkeys(name for loss in losses for name in loss.values)
+        values = {name: torch.cat([piece for loss in losses for piece in loss.values.get(name, ())]) for name in names}
         if self.engine.layout.replicas > 1:
-            # A replica that had only fillers has not seen the objective's metrics.
-            names = dict.fromkeys(name for share in self.ranks.gather(names) for name in share)
+            values = self._join_replicas(values)
         metrics = None
-        if self.engine.has_head:
-            values = {name: self._join(name, losses) for name in names}
-            if self.engine.replica == 0:
-                divisor = 1 if sum_loss else max(1, sum(loss.count for loss in losses))
-                metrics = summarize(values, divisor, self.vocab_size, self.quantiles)
+        if self.engine.has_head and self.engine.replica == 0:
+            divisor = 1 if sum_loss else max(1, sum(loss.count for loss in losses))
+            metrics = summarize(values, divisor, self.vocab_size, self.quantiles)
         return next(filter(None, self.ranks.gather(metrics)))
 
-    def _join(self, name: str, losses: Sequence[StepLoss]) -> Tensor:
-        pieces = [piece for loss in losses for piece in loss.values.get(name, ())]
-        return self.engine.join_replicas(torch.cat(pieces) if pieces else torch.empty(0, device=self.engine.device))
+    def _join_replicas(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """All replicas' values end to end. The hosts tell each other the lengths, so that none waits for its device."""
+        engine = self.engine
+        shares = self.ranks.gather((engine.replica, {name: tuple(each.shape) for name, each in values.items()}))
+        if not engine.has_head:
+            return {}
+        # A replica that had only fillers has not seen the objective's metrics.
+        shapes = {name: shape for _, share in shares for name, shape in share.items()}
+        joined = {}
+        for name, shape in shapes.items():
+            lengths = {replica: share[name][0] for replica, share in shares if name in share}
+            joined[name] = torch.zeros(sum(lengths.values()), *shape[1:], dtype=torch.float32, device=engine.device)
+            if name in values:
+                start = sum(length for replica, length in lengths.items() if replica < engine.replica)
+                joined[name][start : start + len(values[name])] = values[name]
+            dist.all_reduce(joined[name], group=engine.replica_group)
+        return joined
 
 
 def summarize(values: dict[str, Tensor], loss_divisor: int, vocab_size: int, quantiles: bool) -> Metrics:
@@ -51,9 +65,13 @@ def summarize(values: dict[str, Tensor], loss_divisor: int, vocab_size: int, qua
     statistics = values.get(STATISTICS)
     if statistics is not None and len(statistics):
         scalars |= _token_metrics(statistics.double(), math.log(vocab_size), quantiles)
-        histograms["log_loss_hist"] = histogram(statistics[:, CROSS_ENTROPY].clamp(min=1e-10).log())
-        histograms["hidden_norm_hist"] = histogram(statistics[:, HIDDEN_NORM])
-    return Metrics(dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True)), histograms)
+        histograms["log_loss_hist"] = _range_and_counts(statistics[:, CROSS_ENTROPY].clamp(min=1e-10).log())
+        histograms["hidden_norm_hist"] = _range_and_counts(statistics[:, HIDDEN_NORM])
+    numbers = iter(torch.cat([torch.stack(list(scalars.values())), *histograms.values()]).tolist())
+    return Metrics(
+        {name: next(numbers) for name in scalars},
+        {name: _as_histogram(*islice(numbers, len(each))) for name, each in histograms.items()},
+    )
 
 
 def _token_metrics(statistics: Tensor, uniform_entropy: float, quantiles: bool) -> dict[str, Tensor]:
@@ -85,8 +103,20 @@ def _token_metrics(statistics: Tensor, uniform_entropy: float, quantiles: bool) 
 
 
 def histogram(values: Tensor) -> Histogram:
-    values = values[values.isfinite()].float()
-    low, high = torch.stack(values.aminmax()).tolist() if len(values) else (0.0, 0.0)
-    high = max(high, low + 1e-3 * max(1.0, abs(low)))
-    counts = torch.histc(values, HISTOGRAM_BINS, low, high).long().tolist()
-    return Histogram(torch.linspace(low, high, HISTOGRAM_BINS + 1).tolist(), counts)
+    """Of the finite ones among one or more values."""
+    return _as_histogram(*_range_and_counts(values).tolist())
+
+
+def _range_and_counts(values: Tensor) -> Tensor:
+    """The lowest and highest edge, and then each bin's count. `torch.histc` would need the range on the host."""
+    values, is_finite = values.float(), values.isfinite()
+    low = values.where(is_finite, math.inf).min().nan_to_num(posinf=0.0)
+    values = values.where(is_finite, low)
+    high = torch.maximum(values.max(), low + 1e-3 * low.abs().clamp(min=1))
+    bins = ((values - low) * HISTOGRAM_BINS / (high - low)).long().clamp(0, HISTOGRAM_BINS - 1)
+    counts = bins.new_zeros(HISTOGRAM_BINS).scatter_add_(0, bins, is_finite.long())
+    return torch.cat([torch.stack([low, high]).double(), counts.double()])
+
+
+def _as_histogram(low: float, high: float, *counts: float) -> Histogram:
+    return Histogram(torch.linspace(low, high, HISTOGRAM_BINS + 1).tolist(), list(map(int, counts)))

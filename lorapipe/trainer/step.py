@@ -57,7 +57,7 @@ class TrainStep:
         loss = StepLoss(config, micro_batches, self._reference)
         update = engine.train(micro_batches, loss, lr)
 
-        adapter_norms = []
+        adapter_norms = torch.empty(0)
         if not config.full_fine_tune and (detailed or config.scale_weight_norms):
             with engine.gathered_adapters():
                 adapter_norms = cap_adapter_norms(engine.module, DEFAULT_ADAPTER, config.scale_weight_norms)
@@ -69,10 +69,11 @@ class TrainStep:
             metrics.scalars["grad_norm"] = update.grad_norm
             self._skips_in_a_row = 0
 
-        busy_seconds = engine.clock.seconds() if detailed else 0.0
+        # These are read last, when the metrics have already waited for all of the step's work.
+        norms, busy_seconds = (adapter_norms.tolist(), engine.clock.seconds()) if detailed else ([], 0.0)
         peak = peak_memory_bytes(engine.device)
         reports = self._ranks.gather(
-            _RankReport(engine.stage, engine.replica, engine.computed_tokens, busy_seconds, peak, adapter_norms)
+            _RankReport(engine.stage, engine.replica, engine.computed_tokens, busy_seconds, peak, norms)
         )
         seconds = time.perf_counter() - started
         engine.counters["total_tokens"] += step.tokens
