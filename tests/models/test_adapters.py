@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 
 from lorapipe.errors import UserError
 from lorapipe.models.lora.linear import LowRank, project
-from lorapipe.models.lora.norms import cap_adapter_norms
+from lorapipe.models.lora.norms import STACKED_AT_ONCE, cap_adapter_norms
 from lorapipe.models.quantization.frozen import PlainWeight
 from tests.support.families import save_family
 from tests.support.in_process import DEVICES, WholeModel
@@ -109,7 +109,9 @@ def test_dropout_depends_on_the_place_in_the_plan_and_is_off_in_eval(device, lla
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_norms_and_their_cap_are_those_of_the_whole_product(family, tmp_path):
+@pytest.mark.parametrize("stacked_at_once", [STACKED_AT_ONCE, 2000])
+def test_norms_and_their_cap_are_those_of_the_whole_product(family, stacked_at_once, tmp_path, monkeypatch):
+    monkeypatch.setattr("lorapipe.models.lora.norms.STACKED_AT_ONCE", stacked_at_once)
     model = save_family(tmp_path / "model", family)
     adapter = save_adapter(model, tmp_path / "adapter")
     deltas = [m.get_delta_weight("default") for m in load_model(model, adapter).modules() if hasattr(m, "lora_A")]
