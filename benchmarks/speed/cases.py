@@ -1,19 +1,33 @@
 """What is compared. The first contender of a case is the one whose ratios to the others are reported."""
 
+import os
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
-from benchmarks.checkpoint import LLAMA_8B, save_random_model
-from benchmarks.speed.contenders import Contender, Lorapipe, Trl
+from benchmarks.checkpoint import LLAMA_8B, QWEN3_30B_A3B, save_random_model
+from benchmarks.speed.contenders import Contender, Lorapipe, Trl, Unsloth
 from benchmarks.speed.job import Job
 from benchmarks.speed.rows import Row, math_rows, preference_rows, prose
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EIGHT_ROWS = {"micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
+ALL_BUT_ROUTERS = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]}
+SMALL_EXPERTS = QWEN3_30B_A3B | {
+    "vocab_size": 4096,
+    "hidden_size": 768,
+    "moe_intermediate_size": 256,
+    "num_experts": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+}
+GPU_EXPERTS = QWEN3_30B_A3B | {"num_hidden_layers": 8}
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,8 @@ class Case:
     contenders: list[Contender]
     alternatives: list[Contender] = field(default_factory=list)
     """The peer's other settings, which `--search` tries."""
+    rivals: list[Contender] = field(default_factory=list)
+    """The tuned peers of a GPU, which run where they are installed. The target is set against the fastest."""
 
 
 def trl(rows: int, ranks: int = 1, threads: int | None = 1, **settings: Any) -> Trl:
@@ -32,7 +48,8 @@ def trl(rows: int, ranks: int = 1, threads: int | None = 1, **settings: Any) -> 
     return Trl(f"TRL, {', '.join(words)}", settings, ranks, threads)
 
 
-ONE_ROW, TWO_ALIKE = trl(1), trl(2, train_sampling_strategy="group_by_length")
+BY_LENGTH: dict[str, Any] = {"train_sampling_strategy": "group_by_length"}
+ONE_ROW, TWO_ALIKE = trl(1), trl(2, **BY_LENGTH)
 OTHER_BATCHINGS = [trl(1, attention="eager"), trl(2), trl(2, padding_free=True), trl(4, padding_free=True)]
 
 
@@ -41,7 +58,8 @@ def _chat_job(folder: Path, data: Path | None, *, nf4: bool = False) -> Job:
 
 
 def chat(folder: Path, data: Path | None) -> Case:
-    return Case(_chat_job(folder, data), [Lorapipe("lorapipe"), ONE_ROW], [TWO_ALIKE, *OTHER_BATCHINGS])
+    compiled = [trl(1, torch_compile=True), trl(2, torch_compile=True, **BY_LENGTH)]
+    return Case(_chat_job(folder, data), [Lorapipe("lorapipe"), ONE_ROW], [TWO_ALIKE, *OTHER_BATCHINGS, *compiled])
 
 
 def defaults(folder: Path, data: Path | None) -> Case:
@@ -75,15 +93,43 @@ def dpo(folder: Path, data: Path | None) -> Case:
     return Case(job, [Lorapipe("lorapipe"), ONE_ROW], [trl(2), trl(1, precompute_ref_log_probs=True)])
 
 
+def _two_stages_and_one() -> list[Contender]:
+    return [
+        Lorapipe("lorapipe, two stages", {"pipeline_stages": 2}, ranks=2),
+        Lorapipe("lorapipe, one stage on one core"),
+    ]
+
+
 def stages(folder: Path, data: Path | None) -> Case:
     batching = {"micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 16}
     job = Job(folder, MODEL, math_rows(data, 64), batching, steps=2)
-    contenders = [
-        Lorapipe("lorapipe, two stages", {"pipeline_stages": 2}, ranks=2),
-        Lorapipe("lorapipe, one stage on one core"),
-        trl(1, ranks=2, train_sampling_strategy="group_by_length"),
+    alternatives = [
+        trl(1, ranks=2),
+        trl(1, threads=2),
+        trl(2, threads=2, padding_free=True),
+        trl(1, ranks=2, torch_compile=True, **BY_LENGTH),
     ]
-    return Case(job, contenders, [trl(1, ranks=2), trl(1, threads=2), trl(2, threads=2, padding_free=True)])
+    return Case(job, [*_two_stages_and_one(), trl(1, ranks=2, **BY_LENGTH)], alternatives)
+
+
+def stages_512(folder: Path, data: Path | None) -> Case:
+    batching = {"batch_size_tokens": 512, "gradient_accumulation_steps": 16}
+    return Case(Job(folder, MODEL, math_rows(data, 160), batching, steps=2), _two_stages_and_one())
+
+
+def experts(folder: Path, data: Path | None) -> Case:
+    model = save_random_model(folder / "model", SMALL_EXPERTS)
+    batching = {"micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 1, **ALL_BUT_ROUTERS}
+    job = Job(folder, str(model), math_rows(data, 12), batching, steps=3)
+    alternatives = [
+        trl(1, experts="grouped_mm"),
+        trl(4, experts="grouped_mm"),
+        trl(4, experts="grouped_mm", padding_free=True),
+        trl(4, experts="eager", padding_free=True),
+        trl(1, experts="batched_mm", gradient_checkpointing=True),  # It copies an expert for each token.
+        trl(2, experts="grouped_mm", torch_compile=True, **BY_LENGTH),
+    ]
+    return Case(job, [Lorapipe("lorapipe"), trl(2, experts="grouped_mm", **BY_LENGTH)], alternatives)
 
 
 def one_row(folder: Path, model: str, ids: list[int], **keys: Any) -> Job:
@@ -97,15 +143,34 @@ def long_row(folder: Path, data: Path | None) -> Case:
     return Case(one_row(folder, MODEL, ids), [Lorapipe("lorapipe"), trl(1, gradient_checkpointing=True)])
 
 
-def _on_gpu(folder: Path, data: Path | None, quantized: bool) -> Case:
-    model = folder.parent / "llama-8b"
+def _on_gpu(folder: Path, data: Path | None, shape: dict[str, Any], *, nf4: bool = False) -> Case:
+    model = folder.parent / f"random-{shape['model_type']}"
     if not model.exists():
-        save_random_model(model, LLAMA_8B, device="cuda")
+        save_random_model(model, shape, device="cuda")
     batching = {"batch_size_tokens": 4096, "gradient_accumulation_steps": 2, "activation_checkpointing": "auto"}
-    job = Job(folder, str(model), math_rows(data, 200), batching, steps=8, dtype="bfloat16", nf4=quantized)
-    fastest = trl(4, threads=None, train_sampling_strategy="group_by_length")
+    batching |= ALL_BUT_ROUTERS
+    job = Job(folder, str(model), math_rows(data, 200), batching, steps=9, warm_up_steps=2, dtype="bfloat16", nf4=nf4)
+    contenders = [Lorapipe("lorapipe", {"compile": True}, threads=None), trl(4, threads=None, **BY_LENGTH)]
     alternatives = [trl(rows, threads=None, padding_free=free) for rows in (2, 4, 8) for free in (False, True)]
-    return Case(job, [Lorapipe("lorapipe", threads=None), fastest], [*alternatives, Trl("TRL, defaults", threads=None)])
+    rivals = [rival(rows) for rival in (_liger, _unsloth) for rows in (4, 8)]
+    return Case(job, contenders, [*alternatives, Trl("TRL, defaults", threads=None)], rivals)
+
+
+def _liger(rows: int) -> Trl:
+    return replace(trl(rows, threads=None, use_liger_kernel=True, **BY_LENGTH), needs="liger_kernel")
+
+
+def _unsloth(rows: int) -> Unsloth:
+    """It wants older releases of Transformers and TRL, so it may have a Python of its own."""
+    python = os.environ.get("UNSLOTH_PYTHON", sys.executable)
+    return Unsloth(f"Unsloth, {rows} at a time", trl(rows).settings, threads=None, python=python, needs="unsloth")
+
+
+def gpu_experts(folder: Path, data: Path | None) -> Case:
+    """Transformers does not quantize stacked experts. So all run in bfloat16, and only lorapipe in nf4 as well."""
+    case = _on_gpu(folder, data, GPU_EXPERTS)
+    case.contenders.insert(1, Lorapipe("lorapipe, nf4", {"compile": True, "load_in_4bit": True}, threads=None))
+    return case
 
 
 CASES: dict[str, Callable[[Path, Path | None], Case]] = {
@@ -115,7 +180,10 @@ CASES: dict[str, Callable[[Path, Path | None], Case]] = {
     "system-prompt": system_prompt,
     "dpo": dpo,
     "stages": stages,
+    "stages-512": stages_512,
+    "experts": experts,
     "long-row": long_row,
-    "gpu": lambda folder, data: _on_gpu(folder, data, quantized=False),
-    "gpu-nf4": lambda folder, data: _on_gpu(folder, data, quantized=True),
+    "gpu": lambda folder, data: _on_gpu(folder, data, LLAMA_8B),
+    "gpu-nf4": lambda folder, data: _on_gpu(folder, data, LLAMA_8B, nf4=True),
+    "gpu-experts": gpu_experts,
 }

@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,26 +40,45 @@ class Stopwatch(TrainerCallback):
             announce("END")
 
 
-def load(job: dict[str, Any], attention: str) -> Any:
+def lora_settings(job: dict[str, Any], model: Any) -> dict[str, Any]:
+    """The same adapters as lorapipe's, where an expert's gate and up matrices share one of twice the rank."""
+    rank, attention = job["rank"], ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if model.config.model_type != "qwen3_moe":
+        return {"r": rank, "lora_alpha": rank, "target_modules": [*attention, "gate_proj", "up_proj", "down_proj"]}
+    doubled = {r".*\.experts\.gate_up_proj": 2 * rank}
+    return {
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": attention,
+        "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+        "rank_pattern": doubled,
+        "alpha_pattern": dict(doubled),
+    }
+
+
+def load(job: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """Takes the settings that are the model's out of the trainer's."""
     dtype = getattr(torch, job["dtype"])
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     model = AutoModelForCausalLM.from_pretrained(
         job["model"],
         dtype=dtype,
-        attn_implementation=attention,
+        attn_implementation=settings.pop("attention", "sdpa"),
+        experts_implementation=settings.pop("experts", None),
         device_map="cuda:0" if ON_GPU else "cpu",
         **({"quantization_config": nf4} if job["nf4"] else {}),
     )
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # That path repacks the weights, and cannot train.
             module.support_avx512bf16_for_cpu = False
-    lora = LoraConfig(r=job["rank"], lora_alpha=job["rank"], target_modules="all-linear", task_type="CAUSAL_LM")
-    return get_peft_model(model, lora)
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora_settings(job, model)))
 
 
-def main(job_path: Path, settings: dict[str, Any]) -> None:
+def main(load_model: Callable[[dict[str, Any], dict[str, Any]], Any]) -> None:
+    job_path, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
     job = json.loads(job_path.read_text())
-    model, tokenizer = load(job, settings.pop("attention", "sdpa")), AutoTokenizer.from_pretrained(job["model"])
+    model, tokenizer = load_model(job, settings), AutoTokenizer.from_pretrained(job["model"])
+    adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     is_dpo = "chosen" in job["timed"][0]
     config_class, trainer_class = (DPOConfig, DPOTrainer) if is_dpo else (SFTConfig, SFTTrainer)
@@ -88,13 +108,20 @@ def main(job_path: Path, settings: dict[str, Any]) -> None:
             trainer.add_callback(callback)
         return trainer.train().training_loss
 
-    if job["warm_up"]:
+    if ON_GPU or settings.get("torch_compile"):
+        # A new shape may compile or tune a kernel again. So it rehearses the timed work itself, and then starts over.
+        initial = [parameter.detach().to("cpu", copy=True) for parameter in adapters]
+        train(job["timed"], job["steps"], [])
+        for parameter, weight in zip(adapters, initial, strict=True):
+            parameter.data.copy_(weight)
+    elif job["warm_up"]:
         longest_first = sorted(job["warm_up"], key=lambda row: -len(row["input_ids"]))
         train(longest_first[: max(2, at_once)], 1, [])
     loss = train(job["timed"], job["steps"], [Stopwatch()])
     peak = torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    announce(f"RESULT {json.dumps({'loss': loss, 'peak_gib': peak / 2**30})}")
+    result = {"loss": loss, "peak_gib": peak / 2**30, "trained_parameters": sum(each.numel() for each in adapters)}
+    announce(f"RESULT {json.dumps(result)}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    main(load)
