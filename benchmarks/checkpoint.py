@@ -45,7 +45,7 @@ def save_random_model(folder: Path, shape: dict[str, Any], device: str = "cpu") 
         parameters = AutoModelForCausalLM.from_config(config).named_parameters()
     config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
-    files = {}
+    files: dict[str, str] = {}
     for index, (_, group) in enumerate(groupby(parameters, key=lambda item: item[0].split(".")[:3])):
         tensors = {name: torch.ones_like(like, device=device, dtype=torch.bfloat16) for name, like in group}
         shard = {

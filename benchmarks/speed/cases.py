@@ -103,7 +103,7 @@ def _two_stages_and_one() -> list[Contender]:
 def stages(folder: Path, data: Path | None) -> Case:
     batching = {"micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 16}
     job = Job(folder, MODEL, math_rows(data, 64), batching, steps=2)
-    alternatives = [
+    alternatives: list[Contender] = [
         trl(1, ranks=2),
         trl(1, threads=2),
         trl(2, threads=2, padding_free=True),
@@ -121,7 +121,7 @@ def experts(folder: Path, data: Path | None) -> Case:
     model = save_random_model(folder / "model", SMALL_EXPERTS)
     batching = {"micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 1, **ALL_BUT_ROUTERS}
     job = Job(folder, str(model), math_rows(data, 12), batching, steps=3)
-    alternatives = [
+    alternatives: list[Contender] = [
         trl(1, experts="grouped_mm"),
         trl(4, experts="grouped_mm"),
         trl(4, experts="grouped_mm", padding_free=True),
@@ -152,7 +152,7 @@ def _on_gpu(folder: Path, data: Path | None, shape: dict[str, Any], *, nf4: bool
     job = Job(folder, str(model), math_rows(data, 200), batching, steps=9, warm_up_steps=2, dtype="bfloat16", nf4=nf4)
     contenders = [Lorapipe("lorapipe", {"compile": True}, threads=None), trl(4, threads=None, **BY_LENGTH)]
     alternatives = [trl(rows, threads=None, padding_free=free) for rows in (2, 4, 8) for free in (False, True)]
-    rivals = [rival(rows) for rival in (_liger, _unsloth) for rows in (4, 8)]
+    rivals: list[Contender] = [rival(rows) for rival in (_liger, _unsloth) for rows in (4, 8)]
     return Case(job, contenders, [*alternatives, Trl("TRL, defaults", threads=None)], rivals)
 
 

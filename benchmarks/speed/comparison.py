@@ -42,7 +42,7 @@ def _measure(case: Case, runs: int) -> Results:
             print(f"  Left out, since {failure}", flush=True)
 
     # Of the other settings, only one that beats the chosen ones is worth more runs.
-    peers = [contender for contender in case.contenders + case.alternatives if isinstance(contender, Trl)]
+    peers: list[Contender] = [each for each in case.contenders + case.alternatives if isinstance(each, Trl)]
     fastest = [_fastest(peers, results), _fastest(case.rivals, results)]
     repeated = case.contenders + [each for each in fastest if each and each not in case.contenders]
     for contender in repeated * (runs - 1):

@@ -28,7 +28,8 @@ def announce(line: str) -> None:
 class Stopwatch(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         announce("BEGIN")
-        self._began, self._curve = time.perf_counter(), []
+        self._began = time.perf_counter()
+        self._curve: list[tuple[float, float]] = []
 
     def on_log(self, arguments: Any, state: Any, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs and state.is_world_process_zero:
