@@ -90,18 +90,6 @@ class Engine(ABC):
     def has_head(self) -> bool:
         return self.stage == self.layout.head_stage
 
-    def join_replicas(self, values: Tensor) -> Tensor:
-        """All replicas' values end to end. Only the ranks of one stage call this."""
-        if self.layout.replicas == 1:
-            return values
-        counts = torch.zeros(self.layout.replicas, dtype=torch.int64, device=values.device)
-        counts[self.replica] = len(values)
-        dist.all_reduce(counts, group=self.replica_group)
-        joined = values.new_zeros(int(counts.sum()), *values.shape[1:])
-        joined.split(counts.tolist())[self.replica].copy_(values)
-        dist.all_reduce(joined, group=self.replica_group)
-        return joined
-
     def _begin_pass(self, micro_batches: Sequence[MicroBatch]) -> list[tuple[MicroBatch, TokenBatch]]:
         """This replica's share with its tensors, filled up so that all replicas make the same calls."""
         self.clock.reset()

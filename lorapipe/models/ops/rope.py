@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 
 from lorapipe.config.schema.model import ContextKeys
 from lorapipe.core.token_batch import TokenBatch
+from lorapipe.core.transfer import to_device
 from lorapipe.errors import UserError
 from lorapipe.models.skeleton import Part, Skeleton, UnsupportedModelError
 from lorapipe.models.views import view
@@ -112,7 +113,7 @@ class Rope:
         for length, own in zip(lengths, positions.flatten().split(sizes), strict=True):
             rotary = type(self._rotary)(self._config_for(length))
             tables = rotary(torch.empty(0, dtype=like.dtype), torch.arange(length)[None], *args, **kwargs)
-            rows.append(tree_map(lambda table, own=own: table[0].to(batch.device, non_blocking=True)[own], tables))
+            rows.append(tree_map(lambda table, own=own: to_device(table[0], batch.device)[own], tables))
         return tree_map(lambda *tables: torch.cat(tables).unflatten(0, positions.shape), *rows)
 
     def _config_for(self, length: int) -> PreTrainedConfig:
