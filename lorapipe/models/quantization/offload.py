@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lorapipe.models.quantization.frozen import FrozenWeight, Move
+from lorapipe.models.quantization.pinned import host_tensors_like
 
 
 class Prefetcher:
@@ -19,7 +20,11 @@ class Prefetcher:
         self._resident: dict[HostWeight, FrozenWeight] = {}
 
     def keep_on_host(self, weight: FrozenWeight) -> "HostWeight":
-        return HostWeight(weight.moved(self._to_host), self)
+        tensors = weight.tensors
+        if any(tensor.is_meta for tensor in tensors):
+            return HostWeight(weight, self)
+        places = iter(host_tensors_like(tensors, pinned=self._device.type == "cuda"))
+        return HostWeight(weight.moved(lambda tensor: next(places).copy_(tensor)), self)
 
     def prefetch(self, weights: Sequence["HostWeight"]) -> None:
         if not weights or weights[0] in self._resident:
@@ -33,11 +38,6 @@ class Prefetcher:
         on_device = self._resident.get(weight) or weight.stored.moved(self._start_copy)
         self._wait_for_copies()
         return on_device
-
-    def _to_host(self, tensor: Tensor) -> Tensor:
-        if tensor.is_meta:
-            return tensor
-        return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
 
     def _start_copy(self, tensor: Tensor) -> Tensor:
         # Allocated on the main stream, which is where it is used and freed.
