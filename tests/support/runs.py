@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 TIME_LIMIT = 240
@@ -64,6 +65,19 @@ class Run:
         return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
+def on_a_shared_gpu(rank):
+    """NCCL refuses two ranks on one GPU of one machine, so each passes for a machine of its own."""
+    return {
+        "LOCAL_RANK": 0,
+        "LOCAL_WORLD_SIZE": 1,
+        "NCCL_HOSTID": f"rank{rank}",
+        "NCCL_P2P_DISABLE": 1,
+        "NCCL_SHM_DISABLE": 1,
+        "NCCL_IB_DISABLE": 1,
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
 class Ranks:
     """`target(*arguments)` running on some ranks, each printing to a file in `folder`."""
 
@@ -76,6 +90,8 @@ class Ranks:
         for rank, log in enumerate(self.logs):
             variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "XDG_CACHE_HOME": folder / "cache"}
+            if gpu and torch.cuda.device_count() < count:
+                variables |= on_a_shared_gpu(rank)
             # The server has imported DeepSpeed for the CPU, so ranks that are to use a GPU start afresh.
             context = multiprocessing.get_context("spawn") if gpu else _context
             process = context.Process(target=_rank_main, args=(variables, log, gpu, target, arguments))

@@ -54,8 +54,7 @@ def test_max_norm_regularization_covers_all_stages(llama, adapter, tmp_path):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_a_half_precision_base_under_float32_adapters(dtype, tolerance, gpu, llama, adapter, tmp_path):
-    stages = min(2, torch.cuda.device_count()) if gpu else 2
-    keys = {"model_weight_dtype": dtype, "pipeline_stages": stages, "activation_checkpointing": True}
+    keys = {"model_weight_dtype": dtype, "pipeline_stages": 2, "activation_checkpointing": True}
     run = one_step(tmp_path, llama, ROWS, init_adapter=adapter, gpu=gpu, **keys)
     assert_step_matches(run, load_model(llama, adapter), ROWS, tolerance)
     assert {gradient.dtype for gradient in gradients_in(run).values()} == {torch.float32}
@@ -132,8 +131,6 @@ def test_a_list_of_windows_is_cycled_by_step_and_the_export_has_the_widest(tmp_p
 @pytest.mark.gpu
 @pytest.mark.parametrize("schedule", ["1f1b", "dualpipev"])
 def test_the_pipeline_over_nccl(schedule, llama, adapter, tmp_path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     keys = {"model_weight_dtype": "float32", "pipeline_stages": 2, "pipeline_schedule": schedule}
     run = one_step(tmp_path, llama, ROWS, init_adapter=adapter, gpu=True, **keys)
     assert_step_matches(run, load_model(llama, adapter), ROWS, tolerance=1e-4)
