@@ -27,10 +27,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from lorapipe.distributed.context import join_run
-    from lorapipe.distributed.devices import check_gpus_suffice, count_gpus
+    from lorapipe.distributed.devices import check_gpus_suffice, configure_allocator, count_gpus
     from lorapipe.distributed.launcher import start_ranks
     from lorapipe.distributed.placement import find_placement
 
+    configure_allocator()
     gpus = count_gpus()
     if placement := find_placement():
         check_launched_ranks(args.ranks, placement.world_size)

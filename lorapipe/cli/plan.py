@@ -52,7 +52,7 @@ def _make_report(args: Namespace) -> "Report":
     with muted():
         config, _ = load_config(args.config, overrides=args.overrides)
     sizes = args.gpus or config.gpu_memory_gib
-    gpus = count_gpus()
+    gpus = 0 if args.gpus else count_gpus()
     ranks = len(sizes) if isinstance(sizes, tuple) else choose_rank_count(config.pipeline_stages, None, gpus)
     config, _ = load_config(args.config, overrides=args.overrides, world_size=ranks)
 
@@ -82,8 +82,10 @@ def _hardware(config: "Config", asked: tuple[float, ...] | None, ranks: int, gpu
     if not gpus:
         logger.info("There is no GPU here, so this plan is for the CPU. To plan for GPUs, add --gpus 24,24.")
     # Ranks beyond this machine's GPUs are taken to be on machines like it.
-    devices = [torch.device(f"cuda:{rank % gpus}" if gpus else "cpu") for rank in range(ranks)]
-    return Hardware.configured([Device.of(device, ranks) for device in devices], config)
+    here = [
+        Device.of(torch.device(f"cuda:{index}" if gpus else "cpu"), ranks) for index in range(min(gpus or 1, ranks))
+    ]
+    return Hardware.configured([here[rank % len(here)] for rank in range(ranks)], config)
 
 
 def _sizes(text: str) -> tuple[float, ...]:

@@ -39,11 +39,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from lorapipe.distributed.devices import check_gpus_suffice, choose_rank_count, count_gpus
+    from lorapipe.distributed.devices import check_gpus_suffice, choose_rank_count, configure_allocator, count_gpus
     from lorapipe.distributed.launcher import start_ranks
     from lorapipe.distributed.logging_setup import muted
     from lorapipe.distributed.placement import find_placement
 
+    configure_allocator()
     if placement := find_placement():
         check_launched_ranks(args.ranks, placement.world_size)
         config, source = _load(args, placement.world_size)

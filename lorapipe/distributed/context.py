@@ -86,7 +86,7 @@ def join_run(timeout_seconds: float) -> Iterator[RankContext]:
             "rank 0's machine, as in `mpirun -x MASTER_ADDR=node1`."
         )
     with ExitStack() as stack:
-        stack.enter_context(_exported(placement.variables()))
+        stack.enter_context(_exported(placement.variables() | placement.outer_launcher_variables()))
         stack.enter_context(_stacks_on_request())
         signals = stack.enter_context(StopSignals())
         watchdog = Watchdog(placement, timeout_seconds, signals)

@@ -1,12 +1,22 @@
-"""How many ranks this machine has room for."""
+"""This machine's GPUs: how many ranks they have room for, and how torch is to use them."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Literal
 
-from lorapipe.errors import UserError
+from lorapipe.errors import LorapipeError, UserError
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and any GPU under WSL.
+_NVIDIA_DRIVER = "/dev/nvidiactl"
+_GPU_DRIVERS = (_NVIDIA_DRIVER, "/dev/kfd", "/dev/dxg")  # Also AMD's, and that of any GPU under WSL.
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+
+
+def configure_allocator() -> None:
+    """Micro-batches of changing size fragment the allocator's fixed segments. Call this before torch is imported."""
+    # ROCm and WSL do not support expandable segments in all versions.
+    if Path(_NVIDIA_DRIVER).exists() and not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def count_gpus() -> int:
@@ -15,7 +25,29 @@ def count_gpus() -> int:
         return 0
     import torch
 
-    return torch.cuda.device_count()
+    count = torch.cuda.device_count()
+    if count:
+        _check_driver()
+    return count
+
+
+def _check_driver() -> None:
+    """torch counts GPUs even through a driver that it cannot run on, and DeepSpeed would then take the CPU."""
+    import torch
+
+    with warnings.catch_warnings(action="ignore"):
+        if torch.cuda.is_available():
+            return
+    try:
+        torch.cuda.init()  # Only this raises the reason.
+    except RuntimeError as error:
+        toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        reason = str(error).strip().partition("\n")[0]
+        raise LorapipeError(
+            f"This machine has GPUs, but torch {torch.__version__}, which is built for {toolkit}, cannot start them. "
+            "Update the driver, or install a build of torch for the version that the driver supports (`nvidia-smi` "
+            f"shows it). To use the CPU instead, set DS_ACCELERATOR=cpu.\ntorch says: {reason}"
+        ) from error
 
 
 def choose_rank_count(stages: int | Literal["auto"], requested: int | None, gpus: int) -> int:

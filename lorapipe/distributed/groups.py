@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import deepspeed
@@ -44,6 +46,15 @@ def open_groups(placement: Placement) -> Ranks:
     deepspeed.init_distributed(backend)
     control = dist.new_group(backend="gloo", timeout=_PATIENCE)
     return Ranks(placement.rank, placement.world_size, placement.local_rank, weakref.ref(control))
+
+
+@contextmanager
+def temporary_group() -> Iterator[dist.ProcessGroup]:
+    """Of all ranks. NCCL keeps buffers on the GPU for every pair that has talked, until their group is destroyed."""
+    group = dist.new_group(timeout=_PATIENCE)
+    yield group
+    # Not after an error: that ends the run, and destroying a group with a broken link may hang.
+    dist.destroy_process_group(group)
 
 
 def lift_timeouts() -> None:

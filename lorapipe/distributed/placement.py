@@ -42,6 +42,11 @@ class Placement:
             "MASTER_PORT": str(self.master_port),
         }
 
+    def outer_launcher_variables(self) -> dict[str, str]:
+        """DeepSpeed reads Open MPI's local rank too, even where `mpirun` only started this rank's launcher."""
+        name = "OMPI_COMM_WORLD_LOCAL_RANK"
+        return {name: str(self.local_rank)} if name in os.environ else {}
+
 
 def find_placement(env: Mapping[str, str] = os.environ) -> Placement | None:
     """None when no launcher has started this process."""

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from lorapipe.core.capabilities import Capabilities
 from lorapipe.distributed.context import RankContext
+from lorapipe.distributed.links import LinkCheck, check_links
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.doctor.links import check_links
 from lorapipe.doctor.tiny_model import TinyModel
 from lorapipe.doctor.trials import choose_trials, run_trial
 from lorapipe.engine import start_device
@@ -25,7 +26,7 @@ TRIAL_SECONDS = 300
 def run_checks(context: RankContext, link_seconds: float) -> None:
     ranks, device = context.ranks, start_device()
     _describe_machines(ranks, device)
-    check_links(context, device, link_seconds)
+    _describe_links(check_links(context, device, LinkCheck(link_seconds)))
 
     dtype, failed = best_dtype(ranks, device), []
     # Each rank writes the same tiny model for itself, so that several machines need no shared folder.
@@ -54,17 +55,25 @@ def _describe_machines(ranks: Ranks, device: torch.device) -> None:
         logger.info("Rank %d on %s: %s", rank, host, ", ".join([gpu, *settings]))
 
 
+def _describe_links(speeds: dict[tuple[int, int], float]) -> None:
+    if not speeds:
+        logger.info("Links: none, with one rank.")
+        return
+    slowest = min(speeds, key=speeds.__getitem__)
+    gigabytes = speeds[slowest] / 1e9
+    logger.info("Links: all work. The slowest, between ranks %d and %d, moves %.2f GB/s.", *slowest, gigabytes)
+
+
 def best_dtype(ranks: Ranks, device: torch.device) -> str:
     """The one to train in, which every GPU must support."""
-    if device.type != "cuda":
-        return "float32"
-    return "bfloat16" if all(ranks.gather(torch.cuda.is_bf16_supported(including_emulation=False))) else "float16"
+    return Capabilities.common_to(ranks.gather(Capabilities.of(device))).default_dtype
 
 
 def _versions(device: torch.device) -> str:
     versions = dict(library_versions())
     if device.type == "cuda":
-        versions |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+        versions |= {"ROCm": torch.version.hip} if torch.version.hip else {"CUDA": str(torch.version.cuda)}
+        versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
     return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
@@ -73,7 +82,8 @@ def _describe_gpu(device: torch.device) -> str:
         return "CPU" if torch.backends.cuda.is_built() or torch.version.hip else "CPU (this build of torch has no CUDA)"
     gpu = torch.cuda.get_device_properties(device)
     free, total = (size / 2**30 for size in torch.cuda.mem_get_info(device))
-    return f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {free:.1f} of {total:.1f} GiB free"
+    architecture = gpu.gcnArchName if torch.version.hip else f"compute capability {gpu.major}.{gpu.minor}"
+    return f"{gpu.name}, {architecture}, {free:.1f} of {total:.1f} GiB free"
 
 
 def _nccl_settings() -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lorapipe.config import Config
+from lorapipe.core.capabilities import CPU, GEFORCE, Capabilities
 from lorapipe.errors import UserError
 
 GIB = 2**30
@@ -14,6 +15,10 @@ FRAGMENTATION = 0.03
 """The share of a GPU that the allocator is taken to lose between tensors."""
 RUNTIME_BYTES, RUNTIME_SHARE = GIB, 0.1
 """The driver, NCCL and the kernels' own scratch space are taken to need the smaller of these."""
+CONTEXT_BYTES = GIB // 2
+"""The part of that which this process has taken by the time that it can ask what is free."""
+IN_USE_STEP = GIB // 4
+"""What other programs hold is rounded to this, so that a desktop's small changes do not make a new plan."""
 
 
 @dataclass(frozen=True)
@@ -40,16 +45,23 @@ class Device:
     """One rank's device. On a CPU, its share of the machine."""
 
     memory: float
-    is_gpu: bool = True
-    has_flash: bool = True
+    """Without what other programs hold."""
+    capabilities: Capabilities = GEFORCE
+    used_by_others: float = 0
 
     @classmethod
     def of(cls, device: torch.device, ranks_on_machine: int = 1) -> "Device":
         if device.type != "cuda":
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            return cls(memory / ranks_on_machine, is_gpu=False, has_flash=False)
-        properties = torch.cuda.get_device_properties(device)
-        return cls(properties.total_memory, has_flash=properties.major >= 8)
+            return cls(memory / ranks_on_machine, CPU)
+        free, total = torch.cuda.mem_get_info(device)
+        own = torch.cuda.memory_reserved(device) + CONTEXT_BYTES
+        used_by_others = max(0, round((total - free - own) / IN_USE_STEP)) * IN_USE_STEP
+        return cls(total - used_by_others, Capabilities.of(device), used_by_others)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capabilities.is_gpu
 
     @property
     def room(self) -> float:
@@ -64,7 +76,7 @@ class Hardware:
 
     @classmethod
     def configured(cls, devices: Sequence[Device], config: Config) -> "Hardware":
-        """With `gpu_memory_gib` in place of the GPUs' own memory."""
+        """With `gpu_memory_gib` in place of the GPUs' free memory."""
         sizes = config.gpu_memory_gib
         if sizes is None:
             return cls(tuple(devices))
@@ -74,7 +86,11 @@ class Hardware:
                 f"gpu_memory_gib has {len(sizes)} entries, but the run has {len(devices)} "
                 f"rank{'s' * (len(devices) > 1)}. Give one for each rank, or one number for all."
             )
-        return cls(tuple(replace(device, memory=size * GIB) for device, size in zip(devices, sizes, strict=True)))
+        return cls(tuple(Device(size * GIB, device.capabilities) for device, size in zip(devices, sizes, strict=True)))
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities.common_to(device.capabilities for device in self.devices)
 
     @property
     def is_gpu(self) -> bool:
@@ -82,12 +98,13 @@ class Hardware:
 
     @property
     def has_flash(self) -> bool:
-        return all(device.has_flash for device in self.devices)
+        return self.capabilities.has_flash
 
     def speeds(self, dtype: torch.dtype) -> Speeds:
         if not self.is_gpu:
             return CPU_CORE
-        return FULL_PRECISION_GPU if dtype == torch.float32 else HALF_PRECISION_GPU
+        is_slow = dtype == torch.float32 or self.capabilities.emulates(dtype)
+        return FULL_PRECISION_GPU if is_slow else HALF_PRECISION_GPU
 
     def stages_of_ranks(self, stages: int, column_major: bool) -> list[int]:
         replicas = len(self.devices) // stages

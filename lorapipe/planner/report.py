@@ -109,6 +109,8 @@ class Report:
         for part, (letter, colour) in PARTS.items():
             add_sizes(Text.assemble((letter, colour), f" {part}"), [getattr(load.memory, part) for load in loads])
         add_sizes("peak", [load.memory.total for load in loads], style="bold", end_section=True)
+        if any(device.used_by_others for device in plan.costs.devices):
+            add_sizes("other programs", [device.used_by_others for device in plan.costs.devices])
         add_sizes("memory", [device.memory for device in plan.costs.devices])
         add_sizes("reserved", [device.memory - device.room for device in plan.costs.devices])
         add_sizes("headroom", [load.room - load.memory.total for load in loads], style="bold")
@@ -160,9 +162,11 @@ class Report:
 
 def shortfall(plan: Plan) -> str:
     stage, load = max(enumerate(plan.loads), key=lambda item: item[1].fullness)
+    device = plan.costs.devices[stage]
+    others = f" Other programs hold another {show_bytes(device.used_by_others)} of that GPU."
     return (
         f"The run does not fit: stage {stage} is predicted to need {show_bytes(load.memory.total)}, and its "
-        f"{show_bytes(plan.costs.devices[stage].memory)} leave room for {show_bytes(load.room)}."
+        f"{show_bytes(device.memory)} leave room for {show_bytes(load.room)}.{others * bool(device.used_by_others)}"
     )
 
 

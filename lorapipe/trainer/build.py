@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from lorapipe.config import Config, ConfigSource
 from lorapipe.core.batch import Position
 from lorapipe.core.layout import Layout
@@ -19,6 +21,7 @@ from lorapipe.dataloader import (
     print_summary,
 )
 from lorapipe.distributed.context import RankContext
+from lorapipe.distributed.links import BEFORE_TRAINING, check_links
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import LrSchedule, make_engine, start_device
 from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
@@ -55,8 +58,10 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
     resume = find_resume(config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
     start = resume.position if resume else Position()
 
-    model = _open_model(config, tokenizer, data, ranks)
-    hardware = _find_hardware(config, model, ranks)
+    device = start_device()
+    hardware = _find_hardware(config, device, ranks)  # First, while this process holds next to nothing on its GPU.
+    check_links(context, device, BEFORE_TRAINING)
+    model = _open_model(config, tokenizer, data, device, ranks)
     advice = ranks.run_on_rank0(lambda: advise(config, model, data, hardware, len(tokenizer)))
     loader, eval_loaders = make_loaders(config, model, data, advice.layout)
     if ranks.is_main:
@@ -107,12 +112,12 @@ def make_loaders(
     )
 
 
-def _open_model(config: Config, tokenizer: Any, data: PreparedData, ranks: Ranks) -> CausalLMPipe:
+def _open_model(config: Config, tokenizer: Any, data: PreparedData, device: torch.device, ranks: Ranks) -> CausalLMPipe:
     proof = ranks.run_on_rank0(lambda: check_model(config))  # All ranks must agree on what passes between them.
     with ranks.sync_errors():
         return open_model(
             config,
-            start_device(),
+            device,
             tokenizer_size=len(tokenizer),
             longest_sequence=data.longest_sequence,
             special_tokens={token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids},
@@ -120,9 +125,9 @@ def _open_model(config: Config, tokenizer: Any, data: PreparedData, ranks: Ranks
         )
 
 
-def _find_hardware(config: Config, model: CausalLMPipe, ranks: Ranks) -> Hardware:
+def _find_hardware(config: Config, device: torch.device, ranks: Ranks) -> Hardware:
     ranks_on_machine = 1 + max(ranks.gather(ranks.local_rank))
-    return Hardware.configured(ranks.gather(Device.of(model.device, ranks_on_machine)), config)
+    return Hardware.configured(ranks.gather(Device.of(device, ranks_on_machine)), config)
 
 
 def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.distributed.forked import free_port
 from tests.distributed.launchers import TORCHRUN, TRAIN_PY, Job, command_for
-from tests.distributed.test_context import slurm_variables
+from tests.distributed.test_context import mpi_variables, slurm_variables
 from tests.distributed.waiting import wait_for
 from tests.support.oracle import assert_same, make_rows
 from tests.support.runs import Run, start_training, train, write_config, write_rows
@@ -99,6 +99,15 @@ def be_a_slurm_task():
     for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
         del os.environ[name]
     os.environ.update(slurm_variables(rank, count, port))
+
+
+def be_under_mpirun():
+    """Its one task on this machine is the launcher of all these ranks."""
+    os.environ.update(mpi_variables(0, 1, os.environ["MASTER_PORT"]))
+
+
+def test_a_launcher_under_mpirun_places_the_ranks(config, on_one_node, tmp_path):
+    assert_same(train(tmp_path, config, prepare=be_under_mpirun).tensors(), on_one_node.tensors(), 0)
 
 
 def test_slurms_variables_are_enough_to_train(config, on_one_node, tmp_path):

@@ -3,16 +3,13 @@
 import os
 import subprocess
 import sys
-import threading
 from functools import partial
-from itertools import combinations
 
 import pytest
-import torch.distributed as dist
 
 from lorapipe import cli
 from lorapipe.doctor import checks
-from lorapipe.doctor.links import partners
+from tests.distributed.faults import spoil_link_from_2_to_1
 from tests.support.runs import Ranks
 
 
@@ -64,17 +61,6 @@ def test_the_rounding_of_half_precision_is_no_mismatch(tmp_path):
     assert "QLoRA in bfloat16 on 1 stage" in output
 
 
-def spoil_link_from_2_to_1(how):
-    send = dist.send
-
-    def spoiled(tensor, destination):
-        if (os.environ["RANK"], destination) != ("2", 1):
-            return send(tensor, destination)
-        return threading.Event().wait() if how == "hangs" else send(0 * tensor, destination)
-
-    dist.send = spoiled
-
-
 @pytest.mark.parametrize("how", ["hangs", "delivers wrong values"])
 def test_a_bad_link_is_named_with_its_remedy(how, tmp_path):
     flags = ["--link_timeout", "4"] if how == "hangs" else []
@@ -83,14 +69,6 @@ def test_a_bad_link_is_named_with_its_remedy(how, tmp_path):
     assert output.count("error: ") == 1
     assert f"error: The link between ranks 1 and 2 {how}" in output
     assert "NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1" in output
-
-
-@pytest.mark.parametrize("count", [2, 3, 4, 7])
-def test_every_two_ranks_meet_once(count):
-    rounds = list(zip(*(partners(rank, count) for rank in range(count)), strict=True))
-    assert all(meetings[partner] == rank for meetings in rounds for rank, partner in enumerate(meetings))
-    pairs = [(rank, partner) for meetings in rounds for rank, partner in enumerate(meetings) if rank < partner]
-    assert sorted(pairs) == list(combinations(range(count), 2))
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ class LayoutKeys(Table):
     zero_stage: Annotated[Literal[0, 1, 2, 3], OnResume.FREE] = 0
     """Shard optimizer state (1), gradients (2) and weights (3) over the replicas. 2 and 3 need one stage."""
     gpu_memory_gib: Annotated[PositiveFloat | tuple[PositiveFloat, ...] | None, OnResume.FREE] = None
-    """The memory to plan for, as one number for all GPUs or one for each. Default: what the GPUs have."""
+    """The memory to plan for, as one number for all GPUs or one for each. Default: what is free on each."""
     check_memory: Annotated[bool, OnResume.FREE] = True
     """Stop before loading when the run is predicted not to fit."""
     timeout_seconds: Annotated[PositiveFloat, OnResume.FREE] = 1800
