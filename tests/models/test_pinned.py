@@ -34,6 +34,7 @@ def test_carved_tensors_keep_their_forms_and_do_not_overlap(pinned, locked):
     copies = [place.copy_(t) for place, t in zip(host_tensors_like(tensors, pinned=pinned), tensors, strict=True)]
     torch.testing.assert_close(copies, tensors, rtol=0, atol=0, check_stride=True)
     assert len(locked) == pinned
+    assert copies[0].untyped_storage().nbytes() == sum(tensor.nbytes for tensor in tensors)
 
 
 def test_whole_pages_are_locked_for_as_long_as_a_tensor_lives(locked):
@@ -41,7 +42,7 @@ def test_whole_pages_are_locked_for_as_long_as_a_tensor_lives(locked):
     ((address, size),) = locked.items()
     assert address % mmap.PAGESIZE == size % mmap.PAGESIZE == 0
     assert all(address <= t.data_ptr() and t.data_ptr() + t.nbytes <= address + size for t in tensors)
-    assert size < sum(t.nbytes for t in tensors) + 2 * mmap.PAGESIZE
+    assert size < sum(t.nbytes for t in tensors) + mmap.PAGESIZE
     del tensors[1:]
     assert locked
     del tensors
