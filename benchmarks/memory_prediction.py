@@ -6,13 +6,14 @@ The exit status is 0 only if every stage of every run is within 10%.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import random
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ class Case:
 
 
 RECOMPUTED, NF4 = {"activation_checkpointing": True}, {"load_in_4bit": True}
+HALF_FULL = {"full_fine_tune": True, "model_weight_dtype": "bfloat16", "gradient_accumulation_steps": 2}
 CASES = [
     Case("plain", "llama", 256, 1),
     Case("three stages", "llama", 256, 3),
@@ -86,6 +88,8 @@ CASES = [
     Case("full fine-tune, ZeRO-2", "llama", 128, 1, {"full_fine_tune": True, "zero_stage": 2}, replicas=2),
     Case("ZeRO-3", "llama", 128, 1, {"zero_stage": 3}, replicas=2),
     Case("full fine-tune, ZeRO-3", "llama", 128, 1, {"full_fine_tune": True, "zero_stage": 3}, replicas=2),
+    Case("bfloat16 full fine-tune, ZeRO-2", "llama", 32, 1, HALF_FULL | {"zero_stage": 2}, replicas=2),
+    Case("bfloat16 full fine-tune, ZeRO-3", "llama", 32, 1, HALF_FULL | {"zero_stage": 3}, replicas=2),
     Case("shared prefix", "llama", 256, 2, {"micro_batch_size_per_gpu": 6}, trained_share=0.2, prefix=200),
     Case("32k vocabulary, tied", "qwen3", 256, 2, RECOMPUTED),
     Case("trained head, tied", "qwen3", 128, 1, {"full_fine_tune": True, "optimizer": {"type": "adamw_kahan"}}),
@@ -110,19 +114,35 @@ def _train_and_measure(config_path: str, folder: Path) -> int:
 
     from lorapipe.cli import main
 
+    count_releases_on_all_threads()
     with profile(profile_memory=True, use_kineto=True) as profiler:
         status = main(["train", "--config", config_path])
     events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
     # The last step. Before the first come the proof, the plan and the loading, whose mapped files count here too.
     steps = [event for event in events if event.name().startswith("Optimizer.step")]
-    changes = [event for event in events if event.name() == "[memory]"]
-    levels = accumulate(event.nbytes() for event in changes)
     last_pass = max(event.start_ns() for event in events if event.name().startswith("autograd::engine"))
     # ZeRO calls the optimizer several times in one step.
     start, end = max(step.end_ns() for step in steps if step.end_ns() < last_pass), steps[-1].end_ns()
-    peak = max(level for event, level in zip(changes, levels, strict=True) if start <= event.start_ns() <= end)
+    levels = allocator_levels(profiler.kineto_results.experimental_event_tree())
+    peak = max(level for time, level in levels if start <= time <= end)
     (folder / f"peak{os.environ['RANK']}.json").write_text(json.dumps(peak))
     return status
+
+
+def count_releases_on_all_threads() -> None:
+    """The profiler does not see gloo's threads, so a tensor that one of them lets go of last would count for ever."""
+    import torch
+
+    library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
+    ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage").value = True
+
+
+def allocator_levels(events: Iterable[Any]) -> Iterator[tuple[int, int]]:
+    """The time of each allocation and release, and the allocator's own count of its bytes then."""
+    for event in events:
+        if event.name == "[memory]":
+            yield event.start_time_ns, event.extra_fields.total_allocated
+        yield from allocator_levels(event.children)
 
 
 def _predict(config_path: Path, ranks: int) -> list[float]:

@@ -8,7 +8,7 @@ import torch
 
 from lorapipe.config import Config
 from lorapipe.core.capabilities import CPU, GEFORCE, Capabilities
-from lorapipe.errors import UserError
+from lorapipe.errors import LorapipeError, UserError
 
 GIB = 2**30
 FRAGMENTATION = 0.03
@@ -54,7 +54,14 @@ class Device:
         if device.type != "cuda":
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             return cls(memory / ranks_on_machine, CPU)
-        free, total = torch.cuda.mem_get_info(device)
+        try:
+            free, total = torch.cuda.mem_get_info(device)
+        except RuntimeError as error:  # Asking takes a CUDA context, which a full or reserved GPU refuses.
+            reason = str(error).strip().partition("\n")[0]
+            raise LorapipeError(
+                f"GPU {device.index} cannot be used: {reason}. See in `nvidia-smi` whether another program holds it. "
+                "`lorapipe plan --gpus` needs no GPU."
+            ) from error
         own = torch.cuda.memory_reserved(device) + CONTEXT_BYTES
         used_by_others = max(0, round((total - free - own) / IN_USE_STEP)) * IN_USE_STEP
         return cls(total - used_by_others, Capabilities.of(device), used_by_others)

@@ -1,6 +1,7 @@
 """From the costs of single layers to those of a stage: its memory at the fullest moment, and its time."""
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import attrgetter
@@ -18,6 +19,7 @@ from lorapipe.planner.hardware import CPU_CORE, Hardware
 from lorapipe.planner.simulation import Moment, fullest_moments
 from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import Workload
+from lorapipe.planner.zero_memory import ZeroMemory
 
 Chunk = tuple[int, ...]
 """Consecutive pipeline layers, each by its kind."""
@@ -25,6 +27,8 @@ Chunk = tuple[int, ...]
 UPDATE_SWEEPS = 10
 """How often an update reads or writes as many bytes as the trained weights have."""
 SAMPLE_SHAPE = (256, 256)
+SMALLEST_PAGED = 100_000
+"""bitsandbytes keeps the state of a tensor with fewer elements on the GPU, as it does for most adapters."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class StageLoad:
     memory: Memory
     """At its peak."""
     first_step_peak: float
-    """The optimizer has no state before the first update."""
+    """The optimizer has no state before the first update, except under ZeRO-2 and ZeRO-3."""
     host: float
     in_flight: int
     room: float
@@ -93,7 +97,8 @@ class _Walk(NamedTuple):
     """The largest micro-batch's way through a chunk and back."""
 
     kept: int
-    on_host: int
+    on_host: tuple[int, ...]
+    """Each input that waits there."""
     forward: _Peak
     backward: _Peak
     first_backward: _Peak
@@ -128,6 +133,8 @@ class StageCosts:
         self.load, self.seconds = cache(self._load), cache(self._seconds)
         self._largest_passes = cache(partial(dry.passes, shape=workload.largest, logged=True))
         self._walk, self._weights = cache(self._walk_through), cache(self._weights_of)
+        self._pinned, self._paged = cache(self._pinned_for), cache(self._paged_weights)
+        self._zero = self._zero_memory() if config.zero_stage >= 2 else None
 
     def chunk(self, index: int, start: int, stop: int) -> Chunk:
         """The chunk of that index, if it has these decoder layers."""
@@ -176,11 +183,11 @@ class StageCosts:
             1 + max(moment.waiting[place] for moment in moments if moment.place == place)
             for place in range(len(chunks))
         ]
-        host += sum(walk.on_host * sum(self.workload.top_sizes[:n]) for walk, n in zip(walks, in_flight, strict=True))
+        host += sum(self._pinned(size, n) for walk, n in zip(walks, in_flight, strict=True) for size in walk.on_host)
         return StageLoad(
             recomputed,
             memory=max(passing, updating, self._at_eval(resting, sum(chunks, ())), key=attrgetter("total")),
-            first_step_peak=max(passing.total - passing.optimizer, updating.total),
+            first_step_peak=max(passing.total - passing.optimizer * (not self._zero), updating.total),
             host=host,
             in_flight=min(in_flight[0], self.micro_batches),
             room=self.devices[stage].room,
@@ -195,11 +202,11 @@ class StageCosts:
             frozen, host = frozen + host - dry.tied.frozen * (0 in layers and self._head in layers), 0
         state = weights.trained * self._optimizer.state / self._shards(1)
         if self._has_host and config.optimizer.type.startswith("paged"):
-            state, host = 0, host + state
+            paged = int(min(state, sum(map(self._paged, layers)) * self._optimizer.state))
+            state, host = state - paged, host + paged
         trained, shards = weights.trained / self._shards(3), self._shards(3)
-        # An offloaded layer's weights stay on the device until the next one's come. ZeRO-3 fetches a layer ahead.
+        # An offloaded layer's weights stay on the device until the next one's come.
         visiting = max(dry.weights[kind].offloaded for kind in set(layers))
-        visiting += 2 * (shards > 1) * max(dry.weights[k].frozen + dry.weights[k].trained for k in set(layers))
         memory = Memory(
             weights=frozen / shards + trained * config.full_fine_tune,
             adapters=trained * (not config.full_fine_tune),
@@ -207,16 +214,15 @@ class StageCosts:
             workspace=visiting,
             head=head / shards,
         )
-        if config.zero_stage >= 2:  # It keeps float32 masters, gradients and moments, and a bucket for sending.
-            masters = weights.trained / dry.trained_dtype.itemsize * 4
-            bucket = min(masters, 4 * REDUCED_AT_ONCE)
-            memory = replace(memory, optimizer=3 * masters / self.replicas, workspace=visiting + bucket)
+        if zero := self._zero:
+            memory = replace(memory, optimizer=zero.optimizer, workspace=visiting + zero.buffers)
         return memory, host
 
     def _at(self, moment: Moment, resting: Memory, chunks: tuple[Chunk, ...], walks: list[_Walk]) -> Memory:
         sizes, batch = self.workload.top_sizes, self.dry.batch_bytes(self.workload.largest)
         walk = walks[moment.place]
-        is_first = moment.is_backward and not moment.has_gradients[moment.place]
+        # ZeRO-2 and ZeRO-3 send each layer's gradients off, so they do not pile up in the first backward pass.
+        is_first = moment.is_backward and not moment.has_gradients[moment.place] and not self._zero
         peak = walk.first_backward if is_first else walk.backward if moment.is_backward else walk.forward
         activations, gradients = peak.kept + batch.indices * sum(sizes[: self.micro_batches]), peak.gradients
         for place, chunk in enumerate(chunks):
@@ -227,10 +233,12 @@ class StageCosts:
             activations += (walks[place].kept + ends + batch.arguments) * waiting
             activations += ends + (ends + batch.arguments) * is_running
             gradients += self._weights(chunk).trained * moment.has_gradients[place]
-        scratch = peak.total - peak.kept - peak.gradients
+        scratch: float = peak.total - peak.kept - peak.gradients
+        if zero := self._zero:
+            scratch = max(scratch, zero.exchange)
         return replace(
             resting,
-            gradients=min(gradients, self._weights(sum(chunks, ())).trained) / self._shards(2),
+            gradients=zero.gradients if zero else min(gradients, self._weights(sum(chunks, ())).trained),
             activations=activations,
             workspace=resting.workspace + scratch * (not peak.is_at_head),
             head=resting.head + scratch * peak.is_at_head,
@@ -238,12 +246,16 @@ class StageCosts:
 
     def _at_update(self, resting: Memory, layers: Chunk) -> Memory:
         weights, optimizer = self._weights(layers), self._optimizer
+        if zero := self._zero:
+            # The optimizer steps this rank's whole share as one tensor.
+            scratch = (optimizer.scratch_for_all + optimizer.scratch_for_largest) * zero.share
+            return replace(resting, gradients=zero.gradients, workspace=resting.workspace + zero.update + scratch)
         scratch = optimizer.scratch_for_all * weights.trained / self._shards(1)
         scratch += optimizer.scratch_for_largest * weights.largest_trained
         if self.replicas > 1:
             bucket = REDUCED_AT_ONCE * self.dry.trained_dtype.itemsize + weights.largest_trained
             scratch = max(scratch, min(weights.trained, bucket))
-        return replace(resting, gradients=weights.trained / self._shards(2), workspace=resting.workspace + scratch)
+        return replace(resting, gradients=weights.trained, workspace=resting.workspace + scratch)
 
     def _at_eval(self, resting: Memory, layers: Chunk) -> Memory:
         """Only an eval set with larger micro-batches than training has can be the peak."""
@@ -257,7 +269,7 @@ class StageCosts:
     def _walk_through(self, chunk: Chunk, recomputed: int) -> _Walk:
         dry, hidden = self.dry, self.dry.batch_bytes(self.workload.largest).hidden
         gradients = sum(dry.weights[kind].trained for kind in chunk)
-        kept = on_host = 0
+        kept, on_host = 0, []
         # Autograd holds the head's gradient of a tied matrix until the embedding's comes, and then makes their sum.
         tied = dry.tied.trained * (0 in chunk and self._head in chunk)
         forward = backward = first_backward = _Peak(0, 0, 0, False)
@@ -272,8 +284,28 @@ class StageCosts:
             gradients -= dry.weights[kind].trained
             made = max(backward_peak + gradients, gradients + dry.weights[kind].trained)
             first_backward = max(first_backward, _Peak(kept + made, own, gradients, is_head))
-            kept, on_host = own, on_host + moved
-        return _Walk(kept, on_host, forward, backward, first_backward)
+            kept = own
+            on_host += [moved] * bool(moved)
+        return _Walk(kept, tuple(on_host), forward, backward, first_backward)
+
+    def _pinned_for(self, size: int, in_flight: int) -> int:
+        """For an input of the largest micro-batch's `size`. torch rounds each pinned block up to a power of two, and
+        keeps it for another of the same power."""
+        workload = self.workload
+        sampled = [share * workload.typical.tokens / workload.largest.tokens for share in workload.sample_sizes]
+        blocks: Counter[int] = Counter()
+        for shares in workload.top_sizes, sampled:
+            blocks |= Counter(1 << (round(size * share) - 1).bit_length() for share in shares)
+        return sum(block * min(count, in_flight) for block, count in blocks.items())
+
+    def _paged_weights(self, kind: int) -> int:
+        """The bytes of a layer's trained weights whose state a paged optimizer can move to the host."""
+        dry, itemsize = self.dry, self.dry.trained_dtype.itemsize
+        if 0 < kind < self._head:
+            sizes = [p.numel() for p in dry.model.skeleton.layers[kind - 1].parameters() if p.requires_grad]
+        else:
+            sizes = [dry.weights[kind].largest_trained // itemsize]
+        return itemsize * sum(size for size in sizes if size >= SMALLEST_PAGED)
 
     def _with_recomputation(self, chunk: Chunk, recomputed: int) -> list[tuple[int, bool]]:
         start = 0 if 0 in chunk else 1
@@ -288,6 +320,17 @@ class StageCosts:
             tables=sum(weights.tables for weights in each),
             trained=sum(weights.trained for weights in each) - twice,
             largest_trained=max(weights.largest_trained for weights in each),
+        )
+
+    def _zero_memory(self) -> ZeroMemory:
+        dry = self.dry
+        return ZeroMemory.of(
+            [dry.weights[kind] for kind in dry.kinds],
+            self._weights(dry.kinds),
+            zero_stage=self.config.zero_stage,
+            replicas=self.replicas,
+            itemsize=dry.trained_dtype.itemsize,
+            is_gpu=self._has_host,
         )
 
     def _shards(self, zero_stage: int) -> int:

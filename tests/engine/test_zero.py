@@ -184,7 +184,7 @@ def count_whole_layers():
     from lorapipe.models.layers import DecoderLayerPipe, HeadPipe
     from lorapipe.models.proof.probe import MLP_WIDTH
 
-    storages = []
+    storages, weights = [], set()
 
     def noting(method):
         def noted(layer, *arguments, **options):
@@ -192,7 +192,10 @@ def count_whole_layers():
             up = layer.layer.mlp.up_proj if isinstance(layer, DecoderLayerPipe) else None
             if up and up.out_features > MLP_WIDTH and not up.weight.is_meta:  # Not the proof's, nor the planner's.
                 storages.append(StorageWeakRef(up.weight.untyped_storage()))
+                weights.add(up.weight)
             print(f"whole layers: {len({ref.cdata for ref in storages if not ref.expired()})}")
+            statuses = [weight.ds_status.name for weight in weights if hasattr(weight, "ds_status")]
+            print(f"fetched layers: {len(statuses) - statuses.count('NOT_AVAILABLE')}")
             return result
 
         return noted
@@ -203,8 +206,12 @@ def count_whole_layers():
 
 def test_under_zero_3_no_rank_holds_the_whole_model(llama, tmp_path):
     run = train_steps(tmp_path, llama, ranks=2, zero_stage=3, full_fine_tune=True, prepare=count_whole_layers)
-    counts = [int(line.split()[-1]) for line in run.output.splitlines() if line.startswith("whole layers")]
-    assert max(counts) == 2  # Of four: the one that runs, and the one that is needed next.
+    whole, fetched = (
+        max(int(line.split()[-1]) for line in run.output.splitlines() if line.startswith(f"{kind} layers"))
+        for kind in ("whole", "fetched")
+    )
+    assert whole == 1  # Of four: no layer's weights outlive its turn.
+    assert fetched == 2  # The one that runs, and the one that is needed next, which is on its way.
 
 
 def test_the_cap_on_adapter_norms_reaches_the_shards(llama, adapter, tmp_path):

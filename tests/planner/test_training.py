@@ -78,6 +78,14 @@ def test_the_prediction_is_within_a_tenth_of_what_the_allocator_sees(keys, llama
         assert predicted == pytest.approx(measured, rel=memory_prediction.TOLERANCE)
 
 
+@pytest.mark.parametrize("zero_stage", [2, 3])
+def test_so_is_the_prediction_under_zero(zero_stage, tmp_path):
+    model = save_tiny_model(tmp_path / "model", **memory_prediction.SHAPE)
+    case = memory_prediction.Case("", "llama", 32, 1, {"full_fine_tune": True, "zero_stage": zero_stage}, replicas=2)
+    ((predicted, measured),) = memory_prediction.compare(case, model, tmp_path)
+    assert predicted == pytest.approx(measured, rel=memory_prediction.TOLERANCE)
+
+
 @pytest.mark.gpu
 def test_the_prediction_holds_on_a_gpu(tmp_path):
     shape = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 128, "max_position_embeddings": 8192}

@@ -22,6 +22,12 @@ from lorapipe.engine.zero.state import ShardedState
 
 BUCKET_SIZE = 50_000_000
 """Elements that are sent at once. DeepSpeed's default takes a buffer of 2 GB."""
+FEWEST_BUCKETS = 8
+"""DeepSpeed holds a bucket twice, so a single one would cost more than sharding the gradients saves."""
+
+
+def bucket_size(trained_elements: int) -> int:
+    return min(BUCKET_SIZE, -(-trained_elements // FEWEST_BUCKETS))
 
 
 class ZeroEngine(Engine):
@@ -38,7 +44,7 @@ class ZeroEngine(Engine):
         self._own = {name for name, owner in assign_parameters(sizes, layout.replicas).items() if owner == self.replica}
 
         self._state = ShardedState(self._parameters, config)
-        settings = _settings(config, min(BUCKET_SIZE, sum(sizes.values())), module.decoder_layer_size)
+        settings = _settings(config, bucket_size(sum(sizes.values())), module.decoder_layer_size)
         self._deepspeed, self._zero, *_ = deepspeed.initialize(
             model=module, optimizer=self._state.optimizer, config=settings
         )
@@ -97,7 +103,7 @@ class ZeroEngine(Engine):
             self._state.write(parameter, read(name))
 
 
-def _settings(config: Config, bucket_size: int, layer_size: int) -> dict[str, Any]:
+def _settings(config: Config, bucket_elements: int, layer_size: int) -> dict[str, Any]:
     """There is no `bf16` or `fp16` block, which would cast the adapters. Gradients are summed in float32."""
     return {
         "train_micro_batch_size_per_gpu": 1,
@@ -108,10 +114,11 @@ def _settings(config: Config, bucket_size: int, layer_size: int) -> dict[str, An
         "zero_optimization": {
             "stage": config.zero_stage,
             "overlap_comm": False,
-            "reduce_bucket_size": bucket_size,
+            "reduce_bucket_size": bucket_elements,
             "allgather_bucket_size": BUCKET_SIZE,
             # Only the layer that runs, and the one that is needed next, are whole.
             "stage3_prefetch_bucket_size": layer_size,
+            "stage3_max_live_parameters": 2 * layer_size,
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,
         },
