@@ -107,9 +107,9 @@ def _run(model: CausalLMPipe, index: int, batch: TokenBatch, trace: Trace, *, co
     inputs = tuple(blank.requires_grad_() for blank in model.empty_activations(index, batch))
     with trace:
         outputs = (getattr(layer, "run_compiled", layer) if compiles else layer)(inputs, batch)
+        if outputs is None or (compiles and not model.scorer.is_in_use):
+            sys.exit("The compiler failed.")
         outputs[0].backward(torch.empty_like(outputs[0]))
-    if compiles and (model.compiler.dropped or not model.scorer.is_in_use):
-        sys.exit("The compiler failed.")
 
 
 def main() -> None:

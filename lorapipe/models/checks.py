@@ -30,6 +30,7 @@ def passes_check(name: str, run_both: Callable[[], Pairs], tolerance: float) -> 
 
 def warn_of_dropped_path(name: str, failure: Exception) -> None:
     logger.debug("The check of %s raised:", name, exc_info=failure)
+    failure = getattr(failure, "inner_exception", failure)  # torch.compile's own message names no cause.
     cause = str(failure).strip().partition("\n")[0] or type(failure).__name__
     logger.warning("Not using %s, which failed its check on this device: %s. Training goes on without.", name, cause)
 
