@@ -104,12 +104,19 @@ def _run(model: CausalLMPipe, index: int, batch: TokenBatch, trace: Trace, *, co
     layer: Any = model.build_layer(index).train()
     for parameter in layer.parameters():  # All micro-batches but a step's first add to a gradient.
         parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
-    inputs = tuple(blank.requires_grad_() for blank in model.empty_activations(index, batch))
-    with trace:
+
+    def run() -> None:
+        inputs = tuple(blank.requires_grad_() for blank in model.empty_activations(index, batch))
         outputs = (getattr(layer, "run_compiled", layer) if compiles else layer)(inputs, batch)
         if outputs is None or (compiles and not model.scorer.is_in_use):
             sys.exit("The compiler failed.")
         outputs[0].backward(torch.empty_like(outputs[0]))
+
+    if compiles:
+        run()  # The compiler's own calls are not to be counted.
+        trace.lap()
+    with trace:
+        run()
 
 
 def main() -> None:

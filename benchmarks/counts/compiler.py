@@ -22,11 +22,12 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from lorapipe.models.compiled.function import INDUCTOR_OPTIONS
+from lorapipe.models.compiler import INDUCTOR_OPTIONS
 from lorapipe.models.opaque import BODIES
 from lorapipe.planner.tracing import Kernel, Trace
 
 _SETTINGS = {"cpu_backend": "triton", "fx_graph_cache": False, "compile_threads": 1}
+_SETTINGS["joint_graph_constant_folding"] = False  # It takes every result on the meta device for a constant.
 
 
 class _Scheduled(BaseException):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from lorapipe.config import Config
+from lorapipe.core.capabilities import Capabilities
 from lorapipe.core.layout import Layout, Schedule, chunks_per_stage
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.doctor.tiny_model import Outcome, TinyModel
@@ -64,6 +65,7 @@ def _train(trial: Trial, tiny_model: TinyModel, ranks: Ranks, device: torch.devi
             "model_weight_dtype": trial.dtype,
             "load_in_4bit": trial.is_qlora,
             "activation_checkpointing": trial.is_qlora,
+            "compile": "auto" if trial.is_qlora else False,  # Once is enough, as it takes a minute.
             "pipeline_stages": trial.stages,
             "gradient_clipping": 0,
             "optimizer": {"beta1": 0},  # Adam's first moment is then the gradient that it was given.
@@ -72,10 +74,12 @@ def _train(trial: Trial, tiny_model: TinyModel, ranks: Ranks, device: torch.devi
     chunks = trial.stages * chunks_per_stage(trial.schedule)
     layers = (tiny_model.layers // chunks,) * chunks
     layout = Layout(layers, layers if trial.is_qlora else (0,) * chunks, trial.replicas, trial.schedule)
-    model = open_model(config, device)
+    model = open_model(config, device, capabilities=Capabilities.common_to(ranks.gather(Capabilities.of(device))))
     engine = make_engine(model, layout, config, ranks, on_progress=lambda: None)
-    kernels = " or ".join(sorted(set(ranks.gather(model.attention_name))))
-    kernels += ", Liger's SwiGLU" * any(ranks.gather(model.fused_swiglu is not None))
+    in_use = ", ".join([model.attention_name, *model.fast_paths.names])
+    if model.compiler and model.compiler.dropped:
+        in_use = in_use.replace(", compiled layers", "")
+    kernels = " or ".join(sorted(set(ranks.gather(in_use))))
     kernels += ", bitsandbytes nf4" * trial.is_qlora
 
     while True:

@@ -7,14 +7,14 @@ import torch
 from lorapipe.config import Config
 from lorapipe.core.capabilities import Capabilities
 from lorapipe.errors import UserError
-from lorapipe.models.compiled.function import compiler_works
+from lorapipe.models.compiler import compiler_works
 from lorapipe.models.features import Features
 from lorapipe.models.ops import fla, fused
 from lorapipe.models.ops.attention.kernels import SpanAttention, checked, choose_attention
 from lorapipe.models.ops.expert_kernels import ExpertKernels
-from lorapipe.models.ops.fp8_matmul import fp8_passes_check
 from lorapipe.models.ops.meta_kernels import dry_delta_kernel, flash_for_flex
 from lorapipe.models.ops.recurrent import Kernel
+from lorapipe.models.quantization.fp8_matmul import fp8_passes_check
 from lorapipe.models.skeleton import Skeleton
 
 FEW_STEPS = 20

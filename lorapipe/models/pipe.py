@@ -89,7 +89,10 @@ class CausalLMPipe:
         """
         self.config, self.device = config, device
         self.capabilities = capabilities or (GEFORCE if device.type == "meta" else Capabilities.of(device))
-        self.dtype = getattr(torch, config.model_weight_dtype or self.capabilities.default_dtype)
+        default = self.capabilities.default_dtype
+        if config.full_fine_tune and default == "float16":  # It is too coarse to add small updates to.
+            default = "float32"
+        self.dtype = getattr(torch, config.model_weight_dtype or default)
         self._special_tokens = dict(special_tokens or {})
 
         self.proof = proof = proof or self.prove(config, model_config)

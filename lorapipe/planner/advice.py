@@ -59,7 +59,7 @@ def advise(config: Config, model: CausalLMPipe, data: PreparedData, hardware: Ha
         advice = _AS_JSON.validate_json(path.read_bytes())
     except (OSError, ValueError):
         try:
-            advice = _plan(config, Planner(data, hardware, tokenizer_size))
+            advice = _plan(config, Planner(data, hardware, tokenizer_size, model.fast_paths))
         except TracingError as error:
             logger.warning("%s\nThe layers are split by their size instead, and the memory is not checked.", error)
             return Advice(split_by_size(config, model, hardware))
@@ -88,6 +88,7 @@ def _digest(config: Config, model: CausalLMPipe, data: PreparedData, hardware: H
         config.model_dump_json(exclude=_IRRELEVANT_KEYS),
         model.exported_config.to_json_string(use_diff=False),
         type(model),
+        model.paths_in_use,
         model.quantization,
         model.source.saved_quantization,
         [(name, parameter.shape) for name, parameter in model.trainable.parameters.items()],

@@ -19,10 +19,10 @@ from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.models import open_model
 from lorapipe.models.fast_paths import FastPaths
 from lorapipe.models.layers import DecoderLayerPipe, HeadPipe
-from lorapipe.models.ops.fp8_matmul import Fp8Operand
 from lorapipe.models.ops.head import Scores, score_in_one_pass
 from lorapipe.models.ops.slices import is_sliced
 from lorapipe.models.ops.tables import HostTable
+from lorapipe.models.quantization.fp8_matmul import Fp8Operand
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 from lorapipe.models.quantization.offload import HostWeight
 from lorapipe.models.quantization.quantizer import hqq_settings

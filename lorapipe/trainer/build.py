@@ -25,10 +25,9 @@ from lorapipe.distributed.links import BEFORE_TRAINING, check_links
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import LrSchedule, make_engine, start_device
 from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
-from lorapipe.models.notices import describe_paths
 from lorapipe.planner import Device, Hardware, advise, make_loader
 from lorapipe.reporting import Reporter
-from lorapipe.saver import Saver, find_resume, saved_commit
+from lorapipe.saver import Resume, Saver, find_resume, saved_commit
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.memory import MemoryWatch
 from lorapipe.trainer.metrics import MetricsReducer
@@ -61,8 +60,8 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
     device = start_device()
     hardware = _find_hardware(config, device, ranks)  # First, while this process holds next to nothing on its GPU.
     check_links(context, device, BEFORE_TRAINING)
-    model = _open_model(config, tokenizer, data, device, ranks)
-    advice = ranks.run_on_rank0(lambda: advise(config, model, data, hardware, len(tokenizer)))
+    model = _open_model(_as_begun(config, resume, hardware, ranks), tokenizer, data, device, hardware, ranks)
+    advice = ranks.run_on_rank0(lambda: advise(model.config, model, data, hardware, len(tokenizer)))
     loader, eval_loaders = make_loaders(config, model, data, advice.layout)
     if ranks.is_main:
         print_summary(data, loader)
@@ -112,7 +111,24 @@ def make_loaders(
     )
 
 
-def _open_model(config: Config, tokenizer: Any, data: PreparedData, device: torch.device, ranks: Ranks) -> CausalLMPipe:
+def _as_begun(config: Config, resume: Resume | None, hardware: Hardware, ranks: Ranks) -> Config:
+    """The model's config, with what an earlier lorapipe chose for this run where this one would choose otherwise."""
+    if not resume or not resume.checkpoint:
+        return config
+    saved, kept = resume.checkpoint.progress, dict[str, Any]()
+    chooses_dtype = not config.model_weight_dtype and not saved.settings.get("model_weight_dtype")
+    if chooses_dtype and hardware.is_gpu and saved.resolved.get("model_weight_dtype") == "bfloat16":
+        kept["model_weight_dtype"] = "bfloat16"
+    # Under a token budget, padding decides which rows make up a step.
+    if config.batch_size_tokens and config.sample_packing and saved.settings.get("sample_packing", True):
+        is_recurrent = ranks.run_on_rank0(lambda: check_model(config)).features.recurrent
+        kept["sample_packing"] = saved.resolved.get("packs_rows", not is_recurrent) or not is_recurrent
+    return config.model_copy(update=kept)
+
+
+def _open_model(
+    config: Config, tokenizer: Any, data: PreparedData, device: torch.device, hardware: Hardware, ranks: Ranks
+) -> CausalLMPipe:
     proof = ranks.run_on_rank0(lambda: check_model(config))  # All ranks must agree on what passes between them.
     with ranks.sync_errors():
         return open_model(
@@ -122,6 +138,7 @@ def _open_model(config: Config, tokenizer: Any, data: PreparedData, device: torc
             longest_sequence=data.longest_sequence,
             special_tokens={token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids},
             proof=proof,
+            capabilities=hardware.capabilities,
         )
 
 
@@ -145,9 +162,7 @@ def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, 
         "s" * (layout.replicas > 1),
         f"{trainable:,}",
     )
-    logger.info(
-        "Checked against the stock model, and in use: %s.", describe_paths(model.features, model.attention_name)
-    )
+    logger.info("Checked against the stock model, and in use: %s.", model.paths_in_use)
     if config.activation_checkpointing == "auto":
         logger.info("Recomputing %s of those layers.", " + ".join(map(str, layout.recomputed_layers)))
     return {
@@ -156,5 +171,6 @@ def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, 
         "model_revision": config.revision,
         "model_weight_dtype": dtype,
         "attention": model.attention_name,
+        "packs_rows": model.packs_rows,
         "trainable_parameters": trainable,
     }

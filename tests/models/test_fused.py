@@ -67,5 +67,5 @@ def test_a_fused_swiglu_is_checked_and_then_used(llama, adapter, monkeypatch, ca
 def test_ligers_swiglu_on_a_gpu(llama, adapter):
     pytest.importorskip("liger_kernel")
     whole, reference = WholeModel(llama, "cuda:0", init_adapter=adapter), load_model(llama, adapter)
-    assert whole.model.fused_swiglu
+    assert whole.model.fast_paths.swiglu
     assert_same(whole.gradients(ROWS), gradients_of(reference, token_losses(reference, ROWS).mean()), tolerance=1e-4)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -61,6 +62,10 @@ def choose(folder, dtype=torch.float32, *, has_triton=True, is_packed=True):
     return fla.choose_kernel(skeleton, torch.device("cpu"), has_triton=has_triton, is_packed=is_packed)
 
 
+def use(whole, kernel):
+    whole.model.fast_paths = replace(whole.model.fast_paths, delta_rule=kernel)
+
+
 def adapted(folder, adapter_folder, device="cpu", **keys):
     """Our model and the reference, with a non-zero B in each linear layer of the recurrent modules."""
     modules = load_model(folder).named_modules()
@@ -80,12 +85,12 @@ def assert_matches(whole, reference, rows=ROWS, tolerance=TOLERANCE):
 def test_each_family_matches_the_reference_plain_and_through_the_kernel(model_type, tiny, install, tmp_path):
     whole, reference = adapted(tiny(model_type), tmp_path, activation_checkpointing=True)
     assert (whole.model.packs_rows, whole.model.shares_prefixes) == (PACKS[model_type], False)
-    assert whole.model.delta_kernel is None
+    assert whole.model.fast_paths.delta_rule is None
     assert_matches(whole, reference)
 
     bounds = []
     install(lambda *args, **kwargs: bounds.append(kwargs.get("cu_seqlens")) or delta_rule(*args, **kwargs))
-    whole.model.delta_kernel = choose(tiny(model_type), is_packed=PACKS[model_type])
+    use(whole, choose(tiny(model_type), is_packed=PACKS[model_type]))
     bounds.clear()
     assert_matches(whole, reference)
     assert {0 if each is None else len(each) - 1 for each in bounds} == {len(ROWS) * PACKS[model_type]}
@@ -157,7 +162,7 @@ def test_with_the_package_installed_the_cpu_still_proves_and_packs(tiny, tmp_pat
         "import sys; from pathlib import Path; from tests.models.test_recurrent import adapted, assert_matches;"
         "whole, reference = adapted(sys.argv[1], Path(sys.argv[2]), cache_dir=sys.argv[2]);"
         "assert 'fla.ops.gated_delta_rule' in sys.modules and whole.model.packs_rows;"
-        "assert whole.model.delta_kernel is None; assert_matches(whole, reference)"
+        "assert whole.model.fast_paths.delta_rule is None; assert_matches(whole, reference)"
     )
     paths = os.pathsep.join(map(str, [write_package(tmp_path / "site"), Path(__file__).parents[2]]))
     command = [sys.executable, "-c", script, tiny("qwen3_5_text"), tmp_path]
@@ -168,7 +173,9 @@ def test_with_the_package_installed_the_cpu_still_proves_and_packs(tiny, tmp_pat
 @pytest.mark.parametrize("model_type", ONE_OF_EACH_RULE)
 def test_the_planner_costs_the_path_that_will_run(model_type, tiny):
     config, shape = make_config(tiny(model_type)), BatchShape.of_rows(2, 256)
-    models = [DryModel(config, Hardware((Device(24 * GIB, has_fla=has_fla),))) for has_fla in (False, True)]
+    hardware = Hardware((Device(24 * GIB),))
+    paths = DryModel(config, hardware).model.fast_paths
+    models = [DryModel(config, hardware, fast_paths=paths.on_meta(has_fla=has_fla)) for has_fla in (False, True)]
     plain, fast = (model.passes(1, shape) for model in models)
     assert 0 < fast.kept < 0.7 * plain.kept
     assert fast.backward_peak < plain.backward_peak and fast.forward_seconds < plain.forward_seconds
@@ -181,12 +188,13 @@ def test_the_real_kernels_pass_their_check_and_match_the_reference(model_type, s
     pytest.importorskip("fla")
     keys = {"model_weight_dtype": "bfloat16", "sample_packing": sample_packing}
     whole, reference = adapted(tiny(model_type), tmp_path, "cuda:0", **keys)
-    assert whole.model.delta_kernel is not None and whole.model.packs_rows == sample_packing
+    assert whole.model.fast_paths.delta_rule is not None and whole.model.packs_rows == sample_packing
     expected = gradients_of(reference, token_losses(reference, ROWS).mean())
 
     def error():
         found = whole.gradients(ROWS)
         return torch.cat([(found[name].float() - expected[name]).flatten() for name in expected]).norm()
 
-    with_kernel, whole.model.delta_kernel = error(), None
+    with_kernel = error()
+    use(whole, None)
     assert with_kernel < 2 * error()  # The plain path shows how much bfloat16 rounds.

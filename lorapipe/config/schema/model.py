@@ -93,7 +93,8 @@ class ModelKeys(Table):
     trust_remote_code: Annotated[bool, OnResume.FREE] = False
     """Let the tokenizer run code from its repository. The layers are always Transformers' own."""
     model_weight_dtype: Annotated[DtypeName | None, OnResume.RECIPE] = None
-    """Default: bfloat16 on a GPU, float32 on a CPU. float16 trains with loss scaling."""
+    """Default: bfloat16 on a GPU that has it, float16 on an older one, and float32 on a CPU.
+    float16 trains with loss scaling."""
     attn_implementation: Annotated[Literal["auto", "flash_attention_2", "sdpa", "eager"], OnResume.FREE] = "auto"
     """`auto` is variable-length flash attention where the GPU and dtype allow it, and SDPA elsewhere."""
     compile: Annotated[bool | Literal["auto"], OnResume.FREE] = "auto"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lorapipe.models.checks import passes_check, random_tensors, rounding_of, warn_of_dropped_path
-from lorapipe.models.compiled.function import compile_function, mark_dynamic
+from lorapipe.models.compiler import compile_function, mark_dynamic
 from lorapipe.models.ops.head import Scores, score, score_in_one_pass
 
 GPU_LOGITS_PER_CHUNK = 2**27

@@ -14,7 +14,7 @@ from lorapipe.core.stages import Activations, CompiledLayer
 from lorapipe.core.token_batch import TokenBatch
 from lorapipe.models.checks import passes_check, random_tensors, sample_micro_batch, warn_of_dropped_path
 from lorapipe.models.circuit import Circuit
-from lorapipe.models.compiled.function import compile_function, mark_dynamic
+from lorapipe.models.compiler import compile_function, mark_dynamic
 from lorapipe.models.layers import DecoderLayerPipe, LayerCall, LayerResult, run_layer
 from lorapipe.models.ops.slices import is_sliced
 from lorapipe.models.views import with_replaced

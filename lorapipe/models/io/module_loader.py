@@ -22,8 +22,8 @@ from lorapipe.models.lora.parameter import AdaptedParameter
 from lorapipe.models.lora.trainable import Trainable
 from lorapipe.models.ops.expert_kernels import FEW_EXPERTS
 from lorapipe.models.ops.experts import ExpertProjection, Experts, ExpertWeights
-from lorapipe.models.ops.fp8_matmul import ALIGNMENT, Fp8Operand
 from lorapipe.models.ops.tables import HostTable, is_large_table
+from lorapipe.models.quantization.fp8_matmul import ALIGNMENT, Fp8Operand
 from lorapipe.models.quantization.frozen import FrozenWeight
 from lorapipe.models.quantization.offload import HostWeight, Prefetcher
 from lorapipe.models.quantization.quantizer import Quantizer

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from lorapipe.models.ops.fp8_matmul import Fp8Operand, fp8_matmul
-from lorapipe.models.ops.frozen_matmul import frozen_matmul
+from lorapipe.models.quantization.fp8_matmul import Fp8Operand, fp8_matmul
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
+from lorapipe.models.quantization.frozen_matmul import frozen_matmul
 
 
 class LowRank(NamedTuple):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from peft.tuners.lora import ParamWrapper
+from torch import nn
 from torch.func import functional_call
 
 
@@ -10,9 +11,9 @@ class AdaptedParameter(ParamWrapper):
     """PEFT's wrapper gives its module a new class in every call, which is slow and cannot be compiled."""
 
     @classmethod
-    def of(cls, wrapper: ParamWrapper) -> "AdaptedParameter":
+    def of(cls, wrapper: nn.Module) -> "AdaptedParameter":
         """Takes over all that it holds."""
-        adapted = object.__new__(cls)
+        adapted: Any = object.__new__(cls)
         vars(adapted).update(vars(wrapper))
         return adapted
 

@@ -43,7 +43,8 @@ class _Frozen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return _frozen_experts(gradients[0], *ctx.saved_tensors, ctx.width, True), None, None, None, None, None
+        stack, experts, groups = ctx.saved_tensors
+        return _frozen_experts(gradients[0], stack, experts, groups, ctx.width, True), None, None, None, None, None
 
 
 class _Trained(torch.autograd.Function):

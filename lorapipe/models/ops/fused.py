@@ -81,7 +81,8 @@ def is_token_norm(module: Any) -> bool:
     width = len(next(module.parameters()))
     weights = {name: torch.ones(len(each)) for name, each in module.named_parameters()}
     inputs = torch.linspace(-1, 2, 3 * width).square().view(3, width)
-    return torch.allclose(*(functional_call(module, weights, each)[-1] for each in (inputs, inputs[2:])), atol=1e-6)
+    together, alone = (functional_call(module, weights, each)[-1] for each in (inputs, inputs[2:]))
+    return torch.allclose(together, alone, atol=1e-6)
 
 
 def _takes_one_input(module: nn.Module) -> bool:

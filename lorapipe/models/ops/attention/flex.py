@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from lorapipe.core.token_batch import Spans
-from lorapipe.models.compiled.function import compile_function, mark_dynamic
+from lorapipe.models.compiler import compile_function, mark_dynamic
 from lorapipe.models.ops.attention.scoring import Scoring, by_head
 
 BLOCK = 128
@@ -30,14 +31,12 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-    def capped(score: Tensor, *_: Tensor) -> Tensor:
-        return torch.tanh(score / scoring.softcap) * scoring.softcap
-
+    cap: Any = scoring.softcap
     output = flex_attention(
         by_head(query),
         by_head(key.index_select(0, spans.key_index)),
         by_head(value.index_select(0, spans.key_index)),
-        score_mod=lambda score, row, head, query, key: capped(score),
+        score_mod=lambda score, row, head, query, key: torch.tanh(score / cap) * cap,
         block_mask=block_mask(spans, query.shape[0], scoring.window),
         scale=scoring.scale,
         enable_gqa=key.shape[1] != query.shape[1],

@@ -50,9 +50,7 @@ class SpanAttention:
 def choose_attention(
     requested: str, capabilities: Capabilities, dtype: torch.dtype, head_size: int, *, is_capped: bool
 ) -> SpanAttention:
-    # Where a GPU only emulates the dtype, SDPA would make the whole matrix of scores.
-    is_emulated = capabilities.is_gpu and dtype == torch.bfloat16 and not capabilities.has_bfloat16
-    plain = SpanAttention(use_sdpa=requested != "eager" and not is_emulated and not is_capped)
+    plain = SpanAttention(use_sdpa=requested != "eager" and capabilities.fuses_sdpa(dtype) and not is_capped)
     if requested in ("sdpa", "eager"):
         return plain
     if capabilities.has_flash and dtype.itemsize == 2 and _varlen_takes(head_size):

@@ -25,7 +25,8 @@ class _FrozenMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        return _frozen_matmul(gradients[0], *ctx.saved_tensors, ctx.width, True), None, None, None
+        (handle,) = ctx.saved_tensors
+        return _frozen_matmul(gradients[0], handle, ctx.width, True), None, None, None
 
 
 @opaque(lambda inputs, handle, width, back: inputs.new_empty(inputs.shape[0], width))
