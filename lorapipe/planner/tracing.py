@@ -126,7 +126,7 @@ class Trace(TorchDispatchMode):
 
 
 def _traffic(func: Any, inputs: list[Tensor], new: list[Tensor]) -> int:
-    if func is aten.index_select.default:  # It reads only what it picks.
+    if func in (aten.index_select.default, aten.embedding.default):  # They read only what they pick.
         return 2 * new[0].nbytes + inputs[-1].nbytes
     return sum(tensor.nbytes for tensor in (*inputs, *new))
 

@@ -60,11 +60,14 @@ def _kept(inputs: Tensor, rate: float) -> Tensor:
 
 def _composed(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None) -> Tensor:
     """Of separate operations, which the compiler fuses with their neighbours."""
-    outputs = fp8_matmul(inputs, weight) if isinstance(weight, Fp8Operand) else frozen_matmul(inputs, weight)
     if adapter is None:
-        return outputs
-    bottleneck = with_dropout(inputs, adapter.dropout) @ adapter.down.to(inputs.dtype).mT
-    return outputs + bottleneck @ (adapter.up * (adapter.scale / (1 - adapter.dropout))).to(inputs.dtype).mT
+        return fp8_matmul(inputs, weight) if isinstance(weight, Fp8Operand) else frozen_matmul(inputs, weight)
+    down, up = adapter.down.to(inputs.dtype), (adapter.up * (adapter.scale / (1 - adapter.dropout))).to(inputs.dtype)
+    if isinstance(weight, Fp8Operand):
+        return fp8_matmul(inputs, weight) + with_dropout(inputs, adapter.dropout) @ down.mT @ up.mT
+    if adapter.dropout:
+        return frozen_matmul(inputs, weight, with_dropout(inputs, adapter.dropout) @ down.mT, up)
+    return frozen_matmul(inputs, weight, inputs.detach() @ down.mT, up, down.detach())
 
 
 class _Frozen(torch.autograd.Function):

@@ -58,13 +58,20 @@ class FrozenWeight(ABC):
     def multiply(self, inputs: Tensor, out: Tensor) -> None:
         weight = self.dequantize()
         if weight.dtype == inputs.dtype:
-            (torch.mm if inputs.ndim == 2 else torch.bmm)(inputs, weight.mT, out=out)
+            torch.mm(inputs, weight.mT, out=out)
         else:
             out.copy_(inputs.to(weight.dtype) @ weight.mT)
 
     def multiply_back(self, gradient: Tensor) -> Tensor:
         weight = self.dequantize()
         return (gradient.to(weight.dtype) @ weight).to(gradient.dtype)
+
+    def add_product(self, total: Tensor, inputs: Tensor, *, back: bool) -> Tensor:
+        """Adds what `multiply` or `multiply_back` gives to `total`, and returns that."""
+        weight = self.dequantize() if back else self.dequantize().mT
+        if weight.dtype == inputs.dtype:
+            return total.addmm_(inputs, weight)
+        return total.add_(inputs.to(weight.dtype) @ weight)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -176,6 +183,12 @@ class Int8Weight(FrozenWeight):
         state.threshold, state.has_fp16_weights = 0.0 if inputs.is_meta else self.threshold, False
         state.is_training = False  # Or a CPU would expand the matrix, and give other numbers than a GPU.
         out.copy_(bnb.matmul(inputs, self.integers, state=state))
+
+    def add_product(self, total: Tensor, inputs: Tensor, *, back: bool) -> Tensor:
+        if back:
+            return super().add_product(total, inputs, back=True)
+        self.multiply(inputs, product := torch.empty_like(total))
+        return total.add_(product)
 
 
 @dataclass(frozen=True)
