@@ -8,6 +8,7 @@ from transformers import BitsAndBytesConfig
 
 from lorapipe.errors import UserError
 from lorapipe.models.lora.linear import FrozenLinear
+from lorapipe.models.ops.expert_kernels import ExpertKernels
 from lorapipe.models.ops.experts import ExpertProjection
 from lorapipe.models.quantization import quantizer
 from lorapipe.models.quantization.frozen import FourBitWeight, HqqWeight
@@ -20,8 +21,10 @@ ROWS = make_rows((24, 9, 40))
 
 def four_bits(**settings):
     def round_trip(name, matrix, device):
-        packed, state = bnb.functional.quantize_4bit(matrix.to(device), **{"quant_type": "nf4", **settings})
-        return bnb.functional.dequantize_4bit(packed, state)
+        packed, state = bnb.functional.quantize_4bit(
+            matrix.reshape(1, -1).to(device), **{"quant_type": "nf4", **settings}
+        )
+        return bnb.functional.dequantize_4bit(packed, state).view(matrix.shape)
 
     return round_trip
 
@@ -109,7 +112,7 @@ def test_hqq_keeps_its_bits_as_floats_on_request(view_as_float, dtype, llama):
 def test_int8_matches_bitsandbytes_own_layers(llama, adapter):
     """It also quantizes its inputs, by the outliers of the whole micro-batch; so this is one row."""
     reference = load_model(llama, adapter, quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu")
-    reference.train()  # On a CPU, bitsandbytes takes another path in eval.
+    reference.eval()  # Only then does bitsandbytes take on a CPU the path that it takes on a GPU.
     whole = WholeModel(llama, init_adapter=adapter, quantization={"bnb": {"load_in_8bit": True}})
     assert_same(whole.gradients(ROWS[1:2]), gradients_of(reference, token_losses(reference, ROWS[1:2]).mean()))
 
@@ -142,13 +145,23 @@ def test_experts_really_shrink_and_their_adapters_get_gradients(family, name, tm
     assert all(weight.nbytes < 0.3 * 2 * weight.shape.numel() for weight in stored_weights(in_bfloat16))
 
 
-def test_only_the_chosen_experts_are_expanded(tmp_path, monkeypatch):
+def test_without_grouped_mm_only_the_chosen_experts_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setattr(ExpertKernels, "of", lambda *_: ExpertKernels())
     whole = WholeModel(save_family(tmp_path, "mixtral"), load_in_4bit=True)
     expanded, dequantize = [], FourBitWeight.dequantize
     monkeypatch.setattr(FourBitWeight, "dequantize", lambda weight: expanded.append(weight) or dequantize(weight))
     whole.predict([{"input_ids": [7], "labels": [7]}])
     layers, attention_matrices, chosen_experts = 4, 4, 2
     assert len(expanded) == layers * (attention_matrices + 2 * chosen_experts)
+
+
+@pytest.mark.parametrize("shape", [(64, 32), (64, 96), (7, 100), (32, 64)], ids=str)
+def test_four_bits_keep_their_scales_where_a_block_spans_rows(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    packed, state = bnb.functional.quantize_4bit(matrix, quant_type="nf4")
+    levels = state.code[torch.stack([packed >> 4, packed & 15], dim=-1).flatten().long()]
+    expected = levels * state.absmax.repeat_interleave(64)[: matrix.numel()]
+    torch.testing.assert_close(FourBitWeight(packed, state).dequantize(), expected.view(shape))
 
 
 def test_the_compute_dtype_is_that_of_the_matmuls(llama):

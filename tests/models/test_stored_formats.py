@@ -16,7 +16,7 @@ from lorapipe.models import open_model
 from lorapipe.models.fingerprint import model_fingerprint
 from lorapipe.models.io.matrix_loader import MatrixLoader
 from lorapipe.models.io.weights import PretrainedWeights
-from lorapipe.models.ops import experts
+from lorapipe.models.ops import expert_kernels, experts
 from lorapipe.models.quantization.offload import HostWeight
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.quantization.stack import stack_weights
@@ -112,11 +112,12 @@ def test_gradients_are_those_of_the_same_values_unpacked(name, device, published
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name][0] not in ("llama", "mistral3")])
 def test_experts_in_groups_have_the_same_gradients(name, published, monkeypatch):
-    monkeypatch.setattr(experts, "FEW_EXPERTS", 1)
+    monkeypatch.setattr(expert_kernels, "FEW_EXPERTS", 1)
+    monkeypatch.setattr(expert_kernels.ExpertKernels, "of", lambda *_: expert_kernels.ExpertKernels())
     checkpoint, adapter = published(name)
     reference, whole = load_model(checkpoint.unpacked, adapter), WholeModel(checkpoint.packed, init_adapter=adapter)
     assert_same(whole.gradients(ROWS), gradients_of(reference, token_losses(reference, ROWS).mean()))
-    assert {module._largest_group > 1 for module in whole.layers.modules() if type(module) is experts.Experts} == {True}
+    assert {module.largest_group > 1 for module in whole.layers.modules() if type(module) is experts.Experts} == {True}
 
 
 @pytest.mark.parametrize("name", ["MXFP8", "FP8 by tensor", "FP8 by channel", "compressed FP8 by tensor"])

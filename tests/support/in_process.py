@@ -28,7 +28,7 @@ def micro_batch_of(rows):
 
 class WholeModel:
     def __init__(self, folder, device="cpu", *, tokenizer_size=0, special_tokens=None, **keys):
-        config = make_config(folder, **{"model_weight_dtype": "float32", **keys})
+        config = make_config(folder, **{"model_weight_dtype": "float32", "compile": False, **keys})
         device = torch.device(device)
         self.model = open_model(config, device, tokenizer_size=tokenizer_size, special_tokens=special_tokens)
         count = self.model.skeleton.layer_count

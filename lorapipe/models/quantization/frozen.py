@@ -4,6 +4,7 @@ They are neither parameters nor buffers, so DeepSpeed does not move, cast or bro
 matmul and dropped, in the backward pass too.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -128,7 +129,7 @@ class FourBitWeight(FrozenWeight):
         return self.state.shape
 
     def dequantize(self) -> Tensor:
-        return bnb.functional.dequantize_4bit(self.packed, self.state)
+        return dequantize_4bit(self.packed, self.state)
 
     def moved(self, move: Move) -> Self:
         packed, state = move(self.packed), _with(self.state, absmax=move(self.state.absmax))
@@ -149,7 +150,17 @@ class FourBitWeight(FrozenWeight):
             scales = expanded[:, : scales.shape[1]] + state.offset.view(-1, 1)
         shape = torch.Size((len(scales) * self.shape[0], self.shape[1]))
         state = _with(state, absmax=scales.flatten(), shape=shape, offset=None, state2=None)
-        return bnb.functional.dequantize_4bit(self.packed.flatten(0, 1), state).view(len(scales), *self.shape)
+        return dequantize_4bit(self.packed.flatten(0, 1), state).view(len(scales), *self.shape)
+
+
+def dequantize_4bit(packed: Tensor, state: QuantState) -> Tensor:
+    """bitsandbytes' kernel for AVX-512 takes the wrong scales unless each row starts a block."""
+    count = math.prod(state.shape)
+    if state.shape[-1] % state.blocksize == 0:
+        return bnb.functional.dequantize_4bit(packed, state)
+    width = count if count % state.blocksize else state.blocksize
+    by_block = _with(state, shape=torch.Size((count // width, width)))
+    return bnb.functional.dequantize_4bit(packed.view(-1, 1), by_block).view(state.shape)
 
 
 def _with(state: QuantState, **changes: Any) -> QuantState:

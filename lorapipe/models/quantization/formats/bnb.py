@@ -6,6 +6,8 @@ from collections.abc import Collection
 import bitsandbytes as bnb
 from torch import Tensor
 
+from lorapipe.models.quantization.frozen import dequantize_4bit
+
 
 def find_parts(keys: Collection[str]) -> dict[str, dict[str, str]]:
     """For each quantized matrix, its own key and those of its scales and settings, by suffix."""
@@ -26,4 +28,4 @@ def dequantize(parts: dict[str, Tensor]) -> Tensor:
     if "SCB" in parts:
         return bnb.functional.int8_vectorwise_dequant(stored, parts["SCB"])
     state = bnb.functional.QuantState.from_dict(parts, device=stored.device)
-    return bnb.functional.dequantize_4bit(stored, state)
+    return dequantize_4bit(stored, state)
