@@ -11,7 +11,7 @@ from lorapipe.models.checks import passes_check
 INDUCTOR_OPTIONS = {
     # Tuning by the clock would change the order of sums from one start to the next.
     "deterministic": True,
-    # Dropout draws the masks that the uncompiled layer draws.
+    # A model's own dropout draws the masks that the uncompiled layer draws, so that the two can be compared.
     "fallback_random": True,
     # Some of its rewrites are chosen by the clock too, and another adds a copy to each adapted matmul.
     "pattern_matcher": False,

@@ -9,8 +9,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from lorapipe.core import capabilities
 from lorapipe.engine import layer_runner
-from lorapipe.models import fast_paths, open_model
+from lorapipe.models import fast_paths, layers, open_model
 from lorapipe.models.compiled.head import CompiledScorer
+from lorapipe.models.lora.active import with_dropout_seeds
 from lorapipe.models.ops.expert_kernels import ExpertKernels
 from lorapipe.models.ops.head import score, score_in_one_pass
 from tests.support.families import save_family
@@ -62,10 +63,27 @@ def test_one_graph_gives_the_uncompiled_gradients(family, keys, compiled, tmp_pa
         torch.manual_seed(0)
         for parameter in whole.parameters.values():
             parameter.data += 0.02 * torch.randn_like(parameter)
+        if not whole.model.compiler:  # The same masks, uncompiled.
+            monkeypatch.setattr(
+                layers, "with_adapter", lambda module, _: with_dropout_seeds(module, torch.initial_seed())
+            )
         results.append(whole.gradients(ROWS))
         assert not (whole.model.compiler and whole.model.compiler.dropped)
     assert_same(*results)
     assert counter.frame_count >= 2
+
+
+def test_each_adapter_and_each_micro_batch_has_a_mask_of_its_own(compiled, llama, monkeypatch):
+    whole, masks = compiled(llama, "eager", lora_dropout=0.5), []
+    whole.losses(ROWS)
+    bernoulli = torch.Tensor.bernoulli_
+    monkeypatch.setattr(
+        torch.Tensor, "bernoulli_", lambda *args, **options: masks.append(bernoulli(*args, **options)) or masks[-1]
+    )
+    for place in ((1, 0), (1, 1)):
+        whole.losses(ROWS, place=place)
+    assert len(masks) == len({mask.numpy().tobytes() for mask in masks}) == 2 * 4 * 7
+    assert torch.cat([mask.flatten() for mask in masks]).float().mean() == pytest.approx(0.5, abs=0.01)
 
 
 def test_only_a_layers_input_waits_on_the_host(compiled, llama, adapter, monkeypatch):

@@ -37,7 +37,7 @@ def sliced(monkeypatch):
         ("llama", {"GatedMlp", "RMSNorm", "LlamaRMSNorm"}),
         ("gemma2", {"GatedMlp", "Gemma2RMSNorm"}),
         ("phi3", {"Phi3MLP", "RMSNorm", "Phi3RMSNorm"}),
-        ("qwen3_moe", {"Experts", "RMSNorm", "Qwen3MoeRMSNorm"}),
+        ("qwen3_moe", {"Experts", "GatedMlp", "RMSNorm", "Qwen3MoeRMSNorm"}),
         ("gpt_oss", {"Experts", "RMSNorm", "GptOssRMSNorm"}),
     ],
 )

@@ -16,6 +16,7 @@ from lorapipe.models.checks import passes_check, random_tensors, sample_micro_ba
 from lorapipe.models.circuit import Circuit
 from lorapipe.models.compiler import compile_function, mark_dynamic
 from lorapipe.models.layers import DecoderLayerPipe, LayerCall, LayerResult, run_layer
+from lorapipe.models.lora.active import with_dropout_seeds
 from lorapipe.models.ops.slices import is_sliced
 from lorapipe.models.views import with_replaced
 from lorapipe.models.wiring.calls import leaves
@@ -68,6 +69,7 @@ class CompiledDecoderLayer(CompiledLayer):
         super().__init__(index)
         self.plain, self._kind, self._compiler = plain, kind, compiler
         self._trains = tuple(parameter.requires_grad for parameter in plain.parameters())
+        self._has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in plain.modules())
 
     def forward(self, activations: Activations, batch: TokenBatch) -> Activations:
         return self.plain(activations, batch)
@@ -91,7 +93,7 @@ class CompiledDecoderLayer(CompiledLayer):
         if not self.prepare(is_recomputed=batch.is_recomputed, window=batch.window, adapter=batch.adapter):
             return None
         try:
-            return self._run(self.plain, activations, batch)
+            return self._run(self._seeded(self.plain, batch), activations, batch)
         except torch._dynamo.exc.TorchDynamoException as failure:
             warn_of_dropped_path(self._name, failure)
             self._compiler.dropped.add(self._kind)
@@ -100,6 +102,14 @@ class CompiledDecoderLayer(CompiledLayer):
     @property
     def _name(self) -> str:
         return f"compiled code for layers like layer {self._kind}"
+
+    def _seeded(self, layer: DecoderLayerPipe, batch: TokenBatch) -> DecoderLayerPipe:
+        """From the seed that the engine gave this layer and micro-batch."""
+        if not (self._has_dropout and self.training):
+            return layer
+        return with_dropout_seeds(
+            layer, torch.cuda.initial_seed() if batch.device.type == "cuda" else torch.initial_seed()
+        )
 
     def _run(self, layer: DecoderLayerPipe, activations: Activations, batch: TokenBatch) -> Activations:
         if torch.is_grad_enabled() and not activations[0].requires_grad:
@@ -113,6 +123,7 @@ class CompiledDecoderLayer(CompiledLayer):
         # Small, so that the layer's own work shows beside the residual stream.
         values = [0.05 * random_tensors([blank.shape], blank.device, blank.dtype)[0] for blank in blanks]
         layer, adapters = _with_random_adapters(self.plain)
+        layer = self._seeded(layer, batch)
         inputs = tuple(value.requires_grad_(torch.is_grad_enabled()) for value in values)
 
         def output(run: Callable[[], Activations]) -> Tensor:

@@ -27,6 +27,6 @@ class ExpertAdapters(nn.Module):
 
     def stacked(self, adapter: str) -> LowRank:
         """Views with the expert first. PEFT lays A out expert by expert, and interleaves the columns of B."""
-        down, up, scale, dropout = low_rank_of(self, adapter)
-        down = down.view(self.expert_count, -1, down.shape[1])
-        return LowRank(down, up.view(up.shape[0], -1, self.expert_count).permute(2, 0, 1), scale, dropout)
+        flat = low_rank_of(self, adapter)
+        down = flat.down.view(self.expert_count, -1, flat.down.shape[1])
+        return flat._replace(down=down, up=flat.up.view(flat.up.shape[0], -1, self.expert_count).permute(2, 0, 1))

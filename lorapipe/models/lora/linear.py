@@ -4,13 +4,12 @@ import copy
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from lorapipe.models.lora.dropout import dropout_mask, with_dropout
 from lorapipe.models.quantization.fp8_matmul import Fp8Operand, fp8_matmul
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 from lorapipe.models.quantization.frozen_matmul import frozen_matmul
@@ -23,12 +22,14 @@ class LowRank(NamedTuple):
     """PEFT's B, [outputs, rank]."""
     scale: float
     dropout: float = 0.0
+    seed: Tensor | None = None
+    """Of its dropout, in a compiled layer."""
 
 
 def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None) -> Tensor:
     """`inputs @ (weight + scale * up @ down).T`, with dropout on the adapter's inputs."""
     flat = inputs.flatten(0, -2)
-    if torch.compiler.is_compiling() or isinstance(weight, Fp8Operand):
+    if torch.compiler.is_compiling() or isinstance(weight, Fp8Operand) or (adapter and adapter.seed is not None):
         return _composed(flat, weight, adapter).view(*inputs.shape[:-1], weight.shape[0])
     if adapter is None:
         out = _Frozen.apply(flat, weight)
@@ -45,28 +46,15 @@ def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None
     return out.view(*inputs.shape[:-1], out.shape[-1])
 
 
-def with_dropout(inputs: Tensor, rate: float) -> Tensor:
-    """Without the factor that makes up for it, which costs less on the bottleneck."""
-    if not rate:
-        return inputs
-    kept = _kept(inputs, rate)
-    # The compiler would keep each projection's masked input, where the mask is enough.
-    return checkpoint(torch.mul, inputs, kept, use_reentrant=False) if torch.compiler.is_compiling() else inputs * kept
-
-
-def _kept(inputs: Tensor, rate: float) -> Tensor:
-    return inputs.new_empty(inputs.shape, dtype=torch.bool).bernoulli_(1 - rate)
-
-
 def _composed(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None) -> Tensor:
     """Of separate operations, which the compiler fuses with their neighbours."""
     if adapter is None:
         return fp8_matmul(inputs, weight) if isinstance(weight, Fp8Operand) else frozen_matmul(inputs, weight)
     down, up = adapter.down.to(inputs.dtype), (adapter.up * (adapter.scale / (1 - adapter.dropout))).to(inputs.dtype)
     if isinstance(weight, Fp8Operand):
-        return fp8_matmul(inputs, weight) + with_dropout(inputs, adapter.dropout) @ down.mT @ up.mT
+        return fp8_matmul(inputs, weight) + with_dropout(inputs, adapter.dropout, adapter.seed) @ down.mT @ up.mT
     if adapter.dropout:
-        return frozen_matmul(inputs, weight, with_dropout(inputs, adapter.dropout) @ down.mT, up)
+        return frozen_matmul(inputs, weight, with_dropout(inputs, adapter.dropout, adapter.seed) @ down.mT, up)
     return frozen_matmul(inputs, weight, inputs.detach() @ down.mT, up, down.detach())
 
 
@@ -88,7 +76,7 @@ class _FrozenWithLora(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, weight: FrozenWeight, down: Tensor, up: Tensor, scale: float, dropout: float
     ) -> tuple[Tensor, Tensor]:
-        kept = _kept(inputs, dropout) if dropout else None
+        kept = dropout_mask(inputs, dropout, None) if dropout else None
         ctx.weight, ctx.scale = weight, scale / (1 - dropout)
         bottleneck = ((inputs if kept is None else inputs * kept) @ down.mT).mul_(ctx.scale)
         ctx.save_for_backward(inputs, kept, bottleneck, down, up)
@@ -154,13 +142,19 @@ class FusedLoraLinear(lora.Linear):
         if not adapter.dropout:
             return gain * project(inputs, weight, adapter)
         # As in PEFT, dropout acts on all that the adapter adds, the rescaling of the frozen matmul included.
-        dropped = F.dropout(inputs, adapter.dropout)
+        dropped = with_dropout(inputs, adapter.dropout, adapter.seed) / (1 - adapter.dropout)
         return project(inputs - dropped, weight) + gain * project(dropped, weight, adapter._replace(dropout=0.0))
 
 
 def low_rank_of(layer: lora.LoraLayer, adapter: str) -> LowRank:
     dropout = getattr(layer.lora_dropout[adapter], "p", 0.0) if layer.training else 0.0
-    return LowRank(layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.scaling[adapter], dropout)
+    return LowRank(
+        layer.lora_A[adapter].weight,
+        layer.lora_B[adapter].weight,
+        layer.scaling[adapter],
+        dropout,
+        getattr(layer, "dropout_seed", None),
+    )
 
 
 @torch.no_grad()

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lorapipe.models.lora.dropout import with_dropout
 from lorapipe.models.lora.experts import ExpertAdapters
-from lorapipe.models.lora.linear import with_dropout
 from lorapipe.models.ops.expert_groups import Dispatch
 from lorapipe.models.ops.expert_kernels import ExpertKernels
 from lorapipe.models.ops.expert_matmul import frozen_expert_matmul, low_rank_expert_matmul
@@ -27,7 +27,7 @@ class ExpertProjection(nn.Module):
     def forward(self, rows: Tensor, dispatch: Dispatch, chosen: Tensor) -> Tensor:
         outputs = frozen_expert_matmul(rows, self.weights, dispatch)
         if self.adapters is not None and (adapter := self.adapters.active()) is not None:
-            inputs, scale = with_dropout(rows, adapter.dropout), adapter.scale / (1 - adapter.dropout)
+            inputs, scale = with_dropout(rows, adapter.dropout, adapter.seed), adapter.scale / (1 - adapter.dropout)
             outputs += low_rank_expert_matmul(inputs, adapter.down, adapter.up, scale, dispatch)
         if self.bias is not None:
             outputs += self.bias.index_select(0, dispatch.of_rows(chosen))
