@@ -32,7 +32,7 @@ SHAPE = {
     "num_hidden_layers": 6,
     "head_dim": 32,
     "num_attention_heads": 8,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 32768,
 }
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -59,6 +59,8 @@ class Case:
 
 
 RECOMPUTED, NF4 = {"activation_checkpointing": True}, {"load_in_4bit": True}
+COMPILED = {"compile": True}
+LONG = {"activation_checkpointing": "cpu", "gradient_accumulation_steps": 1}
 HALF_FULL = {"full_fine_tune": True, "model_weight_dtype": "bfloat16", "gradient_accumulation_steps": 2}
 CASES = [
     Case("plain", "llama", 256, 1),
@@ -104,6 +106,10 @@ CASES = [
     Case("MoE", "mixtral", 256, 2, {"load_balancing_loss_coef": 0.01}),
     Case("MoE, nf4, 2 experts offloaded", "mixtral", 512, 3, NF4 | RECOMPUTED | {"offload_mlp_to_cpu": 2}),
     Case("MoE, nf4, 32 experts in groups", "qwen3_moe", 512, 2, NF4 | RECOMPUTED),
+    Case("compiled", "llama", 512, 2, COMPILED),
+    Case("compiled, nf4, recomputed", "llama", 1024, 1, COMPILED | NF4 | RECOMPUTED),
+    Case("compiled, capped attention", "gemma2", 512, 1, COMPILED),
+    Case("sliced, nf4, inputs offloaded", "llama", 17_000, 1, NF4 | LONG),
     Case("DualPipeV", "llama", 256, 2, {"pipeline_schedule": "dualpipev"}),
 ]
 

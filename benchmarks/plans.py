@@ -1,9 +1,10 @@
 """Plan large models for several sets of GPUs, and time the command. No weights are needed.
 
-    python -m benchmarks.plans llama|experts
+    python -m benchmarks.plans llama|long|experts
 
 `llama` is QLoRA on Llama 3 70B at 4,096 tokens, with the settings of qlora-pipe's example config, whose comments give
-the published peaks. `experts` is the examples for gpt-oss-120b and Qwen4, each on a first start and on a later one.
+the published peaks. `long` is QLoRA on Llama 3.1 8B at 131,072 tokens. `experts` is the examples for gpt-oss-120b and
+Qwen4, each on a first start and on a later one.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.checkpoint import LLAMA_8B
 from tests.planner.models import LLAMA_3_70B, MIXTURES, dataset_of, save_shape
 from tests.support.runs import write_config
 
@@ -56,6 +58,12 @@ def llama(folder: Path) -> Iterator[Case]:
         yield name, gpus, config | keys | {"pipeline_stages": gpus.count(",") + 1}
 
 
+def long(folder: Path) -> Iterator[Case]:
+    model, rows = save_shape(folder / "model", **LLAMA_8B), dataset_of(folder / "rows.jsonl", [131_072] * 2)
+    config = {"model": model, "datasets": [rows | {"sequence_len": 131_072}], "load_in_4bit": True}
+    yield "131,072 tokens", "24", config | OFFLOADED
+
+
 def experts(folder: Path) -> Iterator[Case]:
     for name in ("gpt_oss", "qwen4_moe"):
         config = tomllib.loads((Path(__file__).parents[1] / "examples" / f"{name}.toml").read_text())
@@ -88,7 +96,7 @@ def plan_row(folder: Path, name: str, gpus: str, config: dict[str, Any]) -> list
 
 
 def main() -> None:
-    sets = {"llama": llama, "experts": experts}
+    sets = {"llama": llama, "long": long, "experts": experts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", choices=sets)
     cases = sets[parser.parse_args().models]

@@ -69,6 +69,15 @@ def quantizers(folder: Path, data: Path) -> None:
         print("{}: held-out loss {:.4f} to {:.4f}".format(name, *run.series("eval/test/loss")))
 
 
+def fp8(folder: Path, data: Path) -> None:
+    config = gsm8k(data, MODEL, 40, 12) | {"pipeline_stages": 2, "eval_before_first_step": True}
+    plain, rounded = (
+        train(folder / str(on), config | {"fp8_matmul": on}).series("eval/test/loss") for on in (False, True)
+    )
+    for when, without, with_fp8 in zip(("Before", "After"), plain, rounded, strict=True):
+        print(f"{when} training: held-out loss {without:.4f}, and {with_fp8:.4f} in FP8, {with_fp8 / without - 1:+.2%}")
+
+
 def other_families(folder: Path, data: Path) -> None:
     problems = [json.loads(line) for line in (data / "gsm8k_train.jsonl").read_text().splitlines()[:16]]
     for model in ("distilbert/distilgpt2", "allenai/OLMo-2-0425-1B-Instruct"):
@@ -98,7 +107,7 @@ def dpo(folder: Path, data: Path) -> None:
         print(f"{tag} by epoch:", ", ".join(f"{value:.4f}" for value in run.series(f"train/{tag}")))
 
 
-CASES = {"held-out": held_out, "quantizers": quantizers, "other-families": other_families, "dpo": dpo}
+CASES = {"held-out": held_out, "quantizers": quantizers, "fp8": fp8, "other-families": other_families, "dpo": dpo}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

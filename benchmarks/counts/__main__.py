@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.checkpoint import LLAMA_8B
+from benchmarks.checkpoint import LLAMA_8B, QWEN3_30B_A3B
 from benchmarks.counts.compiler import CompilableTrace, CountingBackend
 from lorapipe.core.capabilities import GEFORCE, H100, Capabilities
 from lorapipe.core.token_batch import TokenBatch
@@ -37,9 +37,6 @@ def _shape(model_type: str, width: int, inner: int, heads: int, key_heads: int, 
 LLAMA_1B = _shape("llama", 2048, 8192, 32, 8, 64, vocab_size=128_256)
 GEMMA_9B = _shape("gemma2", 3584, 14_336, 16, 8, 256)
 GPT_OSS_20B = _shape("gpt_oss", 2880, 2880, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4)
-QWEN_30B = _shape(
-    "qwen3_moe", 2048, 6144, 32, 4, 128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768
-)
 
 
 @dataclass(frozen=True)
@@ -62,8 +59,8 @@ CASES = [
     Case("Llama 3.2 1B layer", LLAMA_1B, "205; 4.4 GB; 4.2 ms; 39%", None),
     Case("Gemma 2 9B layer", GEMMA_9B, "631; 29.6 GB; 17.1 ms; 30%", 0.65),
     Case("gpt-oss-20b layer, nf4", GPT_OSS_20B, "2,462; 64.7 GB; 39.2 ms; 9%", 0.45, nf4=True),
-    Case("Qwen3-30B-A3B layer, nf4", QWEN_30B, "5,144; 14.2 GB; 44.2 ms; 4%", 0.30, 300, nf4=True),
-    Case("Qwen3-30B-A3B layer, nf4, GeForce path", QWEN_30B, "the same", 0.20, 500, nf4=True, gpu=GEFORCE),
+    Case("Qwen3-30B-A3B layer, nf4", QWEN3_30B_A3B, "5,144; 14.2 GB; 44.2 ms; 4%", 0.30, 300, nf4=True),
+    Case("Qwen3-30B-A3B layer, nf4, GeForce path", QWEN3_30B_A3B, "the same", 0.20, 500, nf4=True, gpu=GEFORCE),
 ]
 
 
