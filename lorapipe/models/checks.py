@@ -19,7 +19,9 @@ def passes_check(name: str, run_both: Callable[[], Pairs], tolerance: float) -> 
     """If it does not, the user is told why."""
     try:
         for found, expected in run_both():
-            difference, size = (each.detach().double().norm() for each in (found - expected, expected))
+            difference, size = (
+                torch.linalg.vector_norm(each.detach(), dtype=torch.float32) for each in (found - expected, expected)
+            )
             if not difference <= tolerance * size:
                 raise ArithmeticError(f"it differs from the plain path by {difference / size:.2g}")
     except Exception as failure:  # Compilers and kernels fail in many ways, and none of them may end the run.
@@ -30,7 +32,6 @@ def passes_check(name: str, run_both: Callable[[], Pairs], tolerance: float) -> 
 
 def warn_of_dropped_path(name: str, failure: Exception) -> None:
     logger.debug("The check of %s raised:", name, exc_info=failure)
-    failure = getattr(failure, "inner_exception", failure)  # torch.compile's own message names no cause.
     cause = str(failure).strip().partition("\n")[0] or type(failure).__name__
     logger.warning("Not using %s, which failed its check on this device: %s. Training goes on without.", name, cause)
 

@@ -13,6 +13,8 @@ INDUCTOR_OPTIONS = {
     "deterministic": True,
     # A model's own dropout draws the masks that the uncompiled layer draws, so that the two can be compared.
     "fallback_random": True,
+    # Half precision is rounded where the uncompiled layer rounds it. Large biases would magnify the difference.
+    "emulate_precision_casts": True,
     # Some of its rewrites are chosen by the clock too, and another adds a copy to each adapted matmul.
     "pattern_matcher": False,
 }
@@ -29,9 +31,14 @@ _AUTOGRAD = {
 }
 
 
+class CompilationError(Exception):
+    """Nothing has run, so the plain path can take over."""
+
+
 def compile_function(function: Callable[..., Any], backend: Any = "inductor") -> Callable[..., Any]:
     """As one graph, in which only the axes that `mark_dynamic` names may change in size."""
     from torch._dynamo import config as dynamo
+    from torch._dynamo import exc
     from torch._functorch import config as autograd
 
     options: Any = INDUCTOR_OPTIONS if backend == "inductor" else None
@@ -39,7 +46,11 @@ def compile_function(function: Callable[..., Any], backend: Any = "inductor") ->
 
     def call(*args: Any) -> Any:
         with dynamo.patch(_DYNAMO), autograd.patch(_AUTOGRAD):
-            return compiled(*args)
+            try:
+                return compiled(*args)
+            except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as failure:
+                # torch's own message for a backend's failure names no cause.
+                raise CompilationError(str(getattr(failure, "inner_exception", failure))) from failure
 
     return call
 

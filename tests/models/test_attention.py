@@ -137,8 +137,8 @@ def test_flex_attentions_blocks_are_those_that_torch_finds(lengths, window):
 def test_flex_attention_gives_the_plain_paths_capped_scores(window):
     """Its backward pass runs only on a GPU."""
     spans = collate(sample_micro_batch((40, 400, 33)), CPU, share_prefixes=True).spans
-    inputs = random_tensors([(int(spans.query_lengths.sum()), heads, 16) for heads in (4, 2, 2)], CPU, torch.float32)
-    capped = Scoring(0.25, window, softcap=2.0)
+    inputs = random_tensors([(int(spans.query_lengths.sum()), heads, 256) for heads in (4, 2, 2)], CPU, torch.float32)
+    capped = Scoring(1 / 16, window, softcap=2.0)
     found = torch.compile(flex._attend, backend="aot_eager", fullgraph=True)(*inputs, spans, capped)
     torch.testing.assert_close(found, SpanAttention()(*inputs, spans, capped))
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from lorapipe.models.checks import passes_check, random_tensors, rounding_of, warn_of_dropped_path
-from lorapipe.models.compiler import compile_function, mark_dynamic
-from lorapipe.models.ops.head import Scores, score, score_in_one_pass
+from lorapipe.models.compiler import CompilationError, compile_function, mark_dynamic
+from lorapipe.models.ops.head import Scores, chunk_tokens, score, score_in_one_pass
 
 GPU_LOGITS_PER_CHUNK = 2**27
 """No float32 copy of the logits is made, so the chunks can be large enough to keep a GPU's matmuls at full speed."""
 _NAME = "the compiled head"
-_CHECK_TOKENS = 251
+_CHECK_TOKENS, _COMPARED_TOKENS = 347, 16
+"""The kernel is made for the first. With fewer than twice a GPU's multiprocessors, it would be split in two."""
 
 
 class CompiledScorer:
@@ -31,10 +32,14 @@ class CompiledScorer:
         if self.is_in_use and len(targets) > 1:
             try:
                 return self._run(logits, targets, settings)
-            except torch._dynamo.exc.TorchDynamoException as failure:
+            except CompilationError as failure:
                 warn_of_dropped_path(_NAME, failure)
                 self.is_in_use = False
-        return score(logits, targets, *settings)
+        # The plain path copies its logits to float32, for which a chunk of this size leaves no room.
+        size = chunk_tokens(logits.shape[1], None)
+        pieces = [score(*piece, *settings) for piece in zip(logits.split(size), targets.split(size), strict=True)]
+        joined: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*pieces, strict=True)]
+        return Scores(*joined)
 
     def _run(self, logits: Tensor, targets: Tensor, settings: tuple[Any, ...]) -> Scores:
         logits, targets = logits.contiguous().detach(), targets.clone()
@@ -44,11 +49,13 @@ class CompiledScorer:
 
     def _run_both(self, like: Tensor, settings: tuple[Any, ...]) -> Iterator[tuple[Tensor, Tensor]]:
         (logits,) = random_tensors([(_CHECK_TOKENS, like.shape[1])], like.device, like.dtype)
-        logits, targets = 3 * logits, torch.arange(_CHECK_TOKENS, device=like.device) % like.shape[1]
-        for found, expected in zip(
-            self._run(logits, targets, settings), score(logits, targets, *settings), strict=True
-        ):
-            if found is not None and expected is not None:
+        logits, targets = logits.mul_(3), torch.arange(_CHECK_TOKENS, device=like.device) % like.shape[1]
+        # This may be the step's fullest moment, so the plain path takes only the last few tokens.
+        plain = score(logits[-_COMPARED_TOKENS:], targets[-_COMPARED_TOKENS:], *settings)
+        for whole, expected in zip(self._run(logits, targets, settings), plain, strict=True):
+            if whole is not None and expected is not None:
+                found = whole[-_COMPARED_TOKENS:]
                 # The statistics' columns differ too much in size to be compared as one.
-                is_statistics = found.shape[1:] == (3,)
-                yield from zip(found.mT, expected.mT, strict=True) if is_statistics else [(found, expected)]
+                yield from (
+                    zip(found.mT, expected.mT, strict=True) if expected is plain.statistics else [(found, expected)]
+                )

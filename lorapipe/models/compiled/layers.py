@@ -14,7 +14,7 @@ from lorapipe.core.stages import Activations, CompiledLayer
 from lorapipe.core.token_batch import TokenBatch
 from lorapipe.models.checks import passes_check, random_tensors, sample_micro_batch, warn_of_dropped_path
 from lorapipe.models.circuit import Circuit
-from lorapipe.models.compiler import compile_function, mark_dynamic
+from lorapipe.models.compiler import CompilationError, compile_function, mark_dynamic
 from lorapipe.models.layers import DecoderLayerPipe, LayerCall, LayerResult, run_layer
 from lorapipe.models.lora.active import with_dropout_seeds
 from lorapipe.models.ops.slices import is_sliced
@@ -94,7 +94,7 @@ class CompiledDecoderLayer(CompiledLayer):
             return None
         try:
             return self._run(self._seeded(self.plain, batch), activations, batch)
-        except torch._dynamo.exc.TorchDynamoException as failure:
+        except CompilationError as failure:
             warn_of_dropped_path(self._name, failure)
             self._compiler.dropped.add(self._kind)
             return None

@@ -101,7 +101,11 @@ def _expert_matmul(inputs: Tensor, matrices: Tensor, experts: Tensor, groups: Te
 def _expert_outer_sums(left: Tensor, right: Tensor, experts: Tensor, groups: Tensor | None) -> Tensor:
     """[experts, left's width, right's width]: each expert's `left.T @ right`, over its own rows."""
     if groups is None:
-        return F.grouped_mm(left.contiguous().mT, right.contiguous(), offs=experts)
+        # On Blackwell the kernel leaves stale values for an expert without rows.
+        is_idle = experts.diff(prepend=experts.new_zeros(1)) == 0
+        return F.grouped_mm(left.contiguous().mT, right.contiguous(), offs=experts).masked_fill_(
+            is_idle[:, None, None], 0
+        )
     sums = left.new_zeros(len(experts), left.shape[1], right.shape[1])
     for tile in tiles(groups):
         torch.bmm(tile.of(left).mT, tile.of(right), out=sums[tile.experts])

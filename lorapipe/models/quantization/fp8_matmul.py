@@ -70,7 +70,9 @@ class _Fp8Matmul(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, handle: Tensor, row_scales: Tensor, width: int) -> Tensor:
         ctx.save_for_backward(handle, row_scales)
         ctx.width = width
-        return (_scaled_matmul(inputs, handle, row_scales.shape[0], back=False) * row_scales).to(inputs.dtype)
+        outputs = _scaled_matmul(inputs, handle, row_scales.shape[0], back=False) * row_scales
+        # Compiled by torch 2.11, a cast that does nothing would lose the gradient.
+        return outputs if outputs.dtype == inputs.dtype else outputs.to(inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:

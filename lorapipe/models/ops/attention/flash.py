@@ -36,7 +36,7 @@ class _Flash(torch.autograd.Function):
         output, log_sum = _flash_forward(query, key, value, *others)  # [tokens, heads, size], [heads, tokens]
         if sinks is not None:
             whole = torch.logaddexp(log_sum, sinks[:, None])
-            output, log_sum = (output * (log_sum - whole).exp().mT[..., None]).to(output.dtype), whole
+            output, log_sum = output * (log_sum - whole).exp().mT[..., None].to(output.dtype), whole
         ctx.save_for_backward(sinks, output, log_sum, query, key, value, *others[:4])
         ctx.settings = others[4:]
         return output
