@@ -58,7 +58,7 @@ class Delta:
     def added_to(self, weight: Tensor, dtype: torch.dtype, rounding: Rounding) -> Tensor:
         """Summed in float32, and rounded once."""
         merged = torch.empty(weight.shape, dtype=dtype)
-        downs, ups, scale, _ = self.adapter
+        downs, ups, scale, *_ = self.adapter
         for source, target, down, up in zip(self._matrices(weight), self._matrices(merged), downs, ups, strict=True):
             rows_at_once = max(1, ELEMENTS_AT_ONCE // source.shape[1])
             for start in range(0, len(source), rows_at_once):

@@ -64,7 +64,7 @@ def test_each_offloaded_weight_is_copied_once_each_way(llama, monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 def test_recomputation_keeps_only_each_layers_input_and_keeps_it_on_the_host(device, llama, monkeypatch):
     kept, to_host = [], layer_runner._to_host
-    monkeypatch.setattr(layer_runner, "_to_host", lambda tensor: kept.append(to_host(tensor)) or kept[-1])
+    monkeypatch.setattr(layer_runner, "_to_host", lambda *arguments: kept.append(to_host(*arguments)) or kept[-1])
     WholeModel(llama, device, activation_checkpointing="unsloth", share_prefixes=False).losses(ROWS)
     assert [(tensor.shape, tensor.is_cpu) for tensor, _ in kept if tensor.numel()] == [((1, 73, 64), True)] * 4
 

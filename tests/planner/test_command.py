@@ -28,7 +28,7 @@ def test_the_parts_add_up_and_the_longest_sequence_is_the_longest(write, plan_js
 @pytest.mark.parametrize(
     ("gpus", "cheapest"),
     [
-        ("20,20", {"micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 8}),
+        ("20,20", {"micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4}),
         ("6,6", {"activation_checkpointing": "cpu", "offload_mlp_to_cpu": True, "load_in_4bit": True}),
     ],
 )
