@@ -15,7 +15,9 @@ def assert_compiled(run):
     assert "compiled layers" in run.output and "Not using" not in run.output
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["mistral", *(pytest.param(family, marks=pytest.mark.slow) for family in ("llama", "qwen3_moe"))]
+)
 def test_two_stages_have_the_references_gradients(family, tmp_path):
     model = save_family(tmp_path / "model", family)
     adapter = save_adapter(model, tmp_path / "adapter")
@@ -24,6 +26,7 @@ def test_two_stages_have_the_references_gradients(family, tmp_path):
     assert_compiled(run)
 
 
+@pytest.mark.slow
 def test_a_resume_is_bit_identical(llama, tmp_path):
     keys = {"compile": True, "pipeline_stages": 2, "gradient_accumulation_steps": 1, "micro_batch_size_per_gpu": 2}
     keys |= {"lora_dropout": 0.1, "load_in_4bit": True, "activation_checkpointing": True}
