@@ -82,7 +82,9 @@ def test_a_full_fine_tune(model_type, tiny, tmp_path):
 
 def test_a_run_resumes_on_other_stages(tiny, tmp_path):
     whole = two_steps(tmp_path / "whole", tiny("gemma4_text"))
-    shutil.copytree(whole.output_dir, tmp_path / "runs", ignore=shutil.ignore_patterns("*2", "final"))
+    shutil.copytree(
+        whole.output_dir, tmp_path / "runs", ignore=shutil.ignore_patterns("global_step2", "epoch2", "final")
+    )
     config = tomllib.loads((tmp_path / "whole" / "config.toml").read_text())
     config |= {"output_dir": tmp_path / "runs", "pipeline_stages": 2}
     resumed = train(tmp_path, config, "--resume_from_checkpoint")
