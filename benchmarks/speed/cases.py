@@ -121,15 +121,15 @@ def experts(folder: Path, data: Path | None) -> Case:
     model = save_random_model(folder / "model", SMALL_EXPERTS)
     batching = {"micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 1, **ALL_BUT_ROUTERS}
     job = Job(folder, str(model), math_rows(data, 12), batching, steps=3)
+    # Not `batched_mm`, which copies an expert for each token, and needs more than 16 GiB for one row.
     alternatives: list[Contender] = [
-        trl(1, experts="grouped_mm"),
+        trl(2, experts="grouped_mm", **BY_LENGTH),
         trl(4, experts="grouped_mm"),
         trl(4, experts="grouped_mm", padding_free=True),
         trl(4, experts="eager", padding_free=True),
-        trl(1, experts="batched_mm", gradient_checkpointing=True),  # It copies an expert for each token.
-        trl(2, experts="grouped_mm", torch_compile=True, **BY_LENGTH),
+        trl(1, experts="grouped_mm", torch_compile=True),
     ]
-    return Case(job, [Lorapipe("lorapipe"), trl(2, experts="grouped_mm", **BY_LENGTH)], alternatives)
+    return Case(job, [Lorapipe("lorapipe"), trl(1, experts="grouped_mm")], alternatives)
 
 
 def one_row(folder: Path, model: str, ids: list[int], **keys: Any) -> Job:
