@@ -49,8 +49,8 @@ def trl(rows: int, ranks: int = 1, threads: int | None = 1, **settings: Any) -> 
 
 
 BY_LENGTH: dict[str, Any] = {"train_sampling_strategy": "group_by_length"}
-ONE_ROW, TWO_ALIKE = trl(1), trl(2, **BY_LENGTH)
-OTHER_BATCHINGS = [trl(1, attention="eager"), trl(2), trl(2, padding_free=True), trl(4, padding_free=True)]
+ONE_ROW, ONE_ROW_EAGER, TWO_ALIKE = trl(1), trl(1, attention="eager"), trl(2, **BY_LENGTH)
+OTHER_BATCHINGS = [trl(2), trl(2, padding_free=True), trl(4, padding_free=True)]
 
 
 def _chat_job(folder: Path, data: Path | None, *, nf4: bool = False) -> Job:
@@ -59,7 +59,8 @@ def _chat_job(folder: Path, data: Path | None, *, nf4: bool = False) -> Job:
 
 def chat(folder: Path, data: Path | None) -> Case:
     compiled = [trl(1, torch_compile=True), trl(2, torch_compile=True, **BY_LENGTH)]
-    return Case(_chat_job(folder, data), [Lorapipe("lorapipe"), ONE_ROW], [TWO_ALIKE, *OTHER_BATCHINGS, *compiled])
+    contenders = [Lorapipe("lorapipe"), Lorapipe("lorapipe, compiled", {"compile": True}), ONE_ROW_EAGER]
+    return Case(_chat_job(folder, data), contenders, [ONE_ROW, TWO_ALIKE, *OTHER_BATCHINGS, *compiled])
 
 
 def defaults(folder: Path, data: Path | None) -> Case:
@@ -67,7 +68,8 @@ def defaults(folder: Path, data: Path | None) -> Case:
 
 
 def nf4(folder: Path, data: Path | None) -> Case:
-    return Case(_chat_job(folder, data, nf4=True), [Lorapipe("lorapipe"), TWO_ALIKE], [ONE_ROW, *OTHER_BATCHINGS])
+    alternatives: list[Contender] = [ONE_ROW, ONE_ROW_EAGER, *OTHER_BATCHINGS]
+    return Case(_chat_job(folder, data, nf4=True), [Lorapipe("lorapipe"), TWO_ALIKE], alternatives)
 
 
 def system_prompt(folder: Path, data: Path | None) -> Case:
