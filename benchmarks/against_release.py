@@ -3,7 +3,8 @@
 python -m benchmarks.against_release weights [CASE ...] [--release REV]
 python -m benchmarks.against_release start [--repetitions N] [--release REV]
 
-`weights` trains tiny models with each, and exits with 1 unless the results are the same bit for bit.
+`weights` trains tiny models with each, and exits with 1 unless the results are the same bit for bit. It gives a
+difference as a share of the norm of the release's tensor.
 `start` times a second start of the demo, up to its first step. Run nothing else meanwhile.
 """
 
@@ -15,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,31 +156,32 @@ def write_case(folder: Path, case: Case) -> Path:
     return write_config(folder / "config.toml", config | case.keys)
 
 
-def bits(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
-    """Unlike the tensors, these tell 0 from -0, and one dtype from another."""
-    return {
-        name: (tensor.dtype, tensor.shape, tensor.flatten().view(torch.uint8).numpy().tobytes())
-        for name, tensor in tensors.items()
-    }
+def bits(tensor: torch.Tensor) -> object:
+    """Unlike the tensor, these tell 0 from -0, and one dtype from another."""
+    return tensor.dtype, tensor.shape, tensor.flatten().view(torch.uint8).numpy().tobytes()
 
 
-def results_of(run: Run) -> dict[str, dict[str, object]]:
+def distance(before: torch.Tensor, after: torch.Tensor) -> float:
+    return float((after.double() - before.double()).norm() / before.double().norm())
+
+
+def results_of(run: Run) -> dict[str, dict[str, torch.Tensor]]:
     files = (run.folder / f"global_step{STEPS}").glob("*.safetensors")
     state = {name: tensor for file in files for name, tensor in load_file(file).items() if "/optimizer/" in name}
-    losses: dict[str, object] = {
-        f"{tag} at step {line['step']}": repr(value)
+    losses = {
+        f"{tag} at step {line['step']}": torch.tensor(value, dtype=torch.float64)
         for line in run.metrics
         for tag, value in line.items()
         if tag.endswith(("loss", "grad_norm"))
     }
-    final, early = bits(run.tensors()), bits(run.tensors("step2"))
+    final, early = run.tensors(), run.tensors("step2")
     if not (final and state and losses):
         raise SystemExit(f"{run.folder} lacks its weights, its optimizer state or its losses.")
-    if still := [name for name in final if final[name] == early[name]]:
+    if still := [name for name in final if torch.equal(final[name], early[name])]:
         raise SystemExit(f"{len(still)} of {len(final)} weights did not move after step 2, such as {still[0]}.")
-    if not all(tensor.isfinite().all() for tensor in run.tensors().values()):
+    if not all(tensor.isfinite().all() for tensor in final.values()):
         raise SystemExit(f"The weights in {run.folder} are not finite.")
-    return {"weights": final, "optimizer state": bits(state), "losses and norms": losses}
+    return {"weights": final, "optimizer state": state, "losses and norms": losses}
 
 
 def compare_weights(folder: Path, sides: tuple[Side, Side], names: list[str]) -> int:
@@ -194,9 +196,13 @@ def compare_weights(folder: Path, sides: tuple[Side, Side], names: list[str]) ->
         cells = []
         for part, before in results[0].items():
             after = results[1][part]
-            keys = before | after
-            wrong = [key for key in keys if before.get(key) != after.get(key)]
-            cells.append(f"{len(wrong)} of {len(keys)} DIFFER" if wrong else f"all {len(keys)} the same")
+            if before.keys() != after.keys():
+                raise SystemExit(f"{name}, {part}: only one side has {min(before.keys() ^ after.keys())}.")
+            if wrong := [key for key in before if bits(before[key]) != bits(after[key])]:
+                furthest = max(distance(before[key], after[key]) for key in wrong)
+                cells.append(f"{len(wrong)} of {len(before)} differ, by up to {furthest:.0e}")
+            else:
+                cells.append(f"all {len(before)} the same")
             differences += [f"{name}, {part}: {key}" for key in wrong[:3]]
         print(f"| {name} | {case.ranks} | {' | '.join(cells)} |", flush=True)
     if differences:
