@@ -70,12 +70,12 @@ def quantizers(folder: Path, data: Path) -> None:
 
 
 def fp8(folder: Path, data: Path) -> None:
-    config = gsm8k(data, MODEL, 40, 12) | {"pipeline_stages": 2, "eval_before_first_step": True}
-    plain, rounded = (
-        train(folder / str(on), config | {"fp8_matmul": on}).series("eval/test/loss") for on in (False, True)
-    )
-    for when, without, with_fp8 in zip(("Before", "After"), plain, rounded, strict=True):
-        print(f"{when} training: held-out loss {without:.4f}, and {with_fp8:.4f} in FP8, {with_fp8 / without - 1:+.2%}")
+    config = gsm8k(data, MODEL, 40, 12) | {"pipeline_stages": 2}
+    runs = [train(folder / str(on), config | {"fp8_matmul": on}) for on in (False, True)]
+    plain, rounded = (run.series("eval/test/loss")[-1] for run in runs)
+    print(f"Held-out loss {plain:.6f}, and {rounded:.6f} after training in FP8: {rounded / plain - 1:+.2%}")
+    stock = stock_loss(load_model(MODEL, runs[1].folder / "final"), AutoTokenizer.from_pretrained(MODEL), data, 12)
+    print(f"Stock PEFT gives the latter's export {stock:.6f}.")
 
 
 def other_families(folder: Path, data: Path) -> None:

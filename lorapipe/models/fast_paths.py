@@ -30,6 +30,8 @@ class FastPaths:
     compiles: bool
     delta_rule: Kernel | None
     """For recurrent layers."""
+    fp8_in_evals: bool = False
+    """A reference is scored as an eval is, and must round as the policy does."""
 
     @property
     def names(self) -> list[str]:
@@ -61,6 +63,7 @@ def choose_fast_paths(
         attention = choose_attention(config.attn_implementation, capabilities, dtype, head_size, is_capped=is_capped)
     experts = ExpertKernels.of(capabilities, dtype) if features.experts else ExpertKernels()
     paths = FastPaths(attention, experts, None, config.fp8_matmul, _compiles(config, capabilities), None)
+    paths = replace(paths, fp8_in_evals=config.objective.needs_reference)
     takes_fla = features.recurrent and capabilities.has_triton
     if device.type == "meta":
         return paths.on_meta(has_fla=takes_fla and dtype.itemsize == 2 and fla.is_installed())

@@ -73,6 +73,16 @@ def test_one_graph_gives_the_uncompiled_gradients(family, keys, compiled, tmp_pa
     assert counter.frame_count >= 2
 
 
+@pytest.mark.parametrize("load_in_4bit", [False, True])
+def test_a_compiled_eval_is_not_in_fp8(load_in_4bit, compiled, llama):
+    whole = compiled(llama, "eager", fp8_matmul=True, load_in_4bit=load_in_4bit)
+    whole.losses(ROWS)
+    whole.layers.eval()
+    with torch.no_grad():
+        torch.testing.assert_close(whole.losses(ROWS), WholeModel(llama, load_in_4bit=load_in_4bit).losses(ROWS))
+    assert not whole.model.compiler.dropped
+
+
 def test_each_adapter_and_each_micro_batch_has_a_mask_of_its_own(compiled, llama, monkeypatch):
     whole, masks = compiled(llama, "eager", lora_dropout=0.5), []
     whole.losses(ROWS)

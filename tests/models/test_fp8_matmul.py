@@ -53,6 +53,20 @@ def test_a_model_stays_within_fp8s_rounding(keys, llama, adapter):
     assert model_fingerprint(plain.model) != model_fingerprint(fp8.model)
 
 
+@pytest.mark.parametrize("keys", [{}, {"load_in_4bit": True, "offload_mlp_to_cpu": True}], ids=str)
+def test_an_eval_measures_the_model_unrounded(keys, llama, adapter):
+    plain, fp8 = (WholeModel(llama, init_adapter=adapter, fp8_matmul=on, **keys) for on in (False, True))
+    fp8.layers.eval()
+    torch.testing.assert_close(fp8.losses(ROWS), plain.losses(ROWS))
+
+
+def test_a_reference_rounds_as_its_policy_does(llama):
+    whole = WholeModel(llama, fp8_matmul=True, rl={"method": "dpo", "dpo_beta": 0.1})
+    policy = whole.losses(ROWS)
+    whole.layers.eval()
+    assert torch.equal(whole.losses(ROWS), policy)
+
+
 def test_a_kernel_that_fails_its_check_is_dropped_with_a_notice(llama, monkeypatch, caplog):
     scaled_mm = torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **options: 2 * scaled_mm(*args, **options))

@@ -117,7 +117,9 @@ class ModuleLoader:
         if stored is None:
             return None
         placed = self._keep_on_host(stored) if is_offloaded else stored
-        return Fp8Operand.of(placed, stored.dequantize()) if in_fp8 else placed
+        if not in_fp8:
+            return placed
+        return Fp8Operand.of(placed, stored.dequantize(), rounds_in_evals=self._fast_paths.fp8_in_evals)
 
     def _load_experts(self, wrapped: nn.Module, base: Any) -> Experts:
         adapters = {}

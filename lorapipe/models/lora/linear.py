@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lorapipe.models.lora.dropout import dropout_mask, with_dropout
-from lorapipe.models.quantization.fp8_matmul import Fp8Operand, fp8_matmul
+from lorapipe.models.quantization.fp8_matmul import Fp8Operand, fp8_matmul, in_evals
 from lorapipe.models.quantization.frozen import FrozenWeight, PlainWeight
 from lorapipe.models.quantization.frozen_matmul import frozen_matmul
 
@@ -108,14 +108,18 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self.stored, self.bias, self._is_transposed = stored, bias, is_transposed
         self.out_features, self.in_features = stored.shape
-        _ = stored.handle  # It cannot be made while a layer compiles.
+        _ = stored.handle, in_evals(stored).handle  # They cannot be made while a layer compiles.
+
+    @property
+    def operand(self) -> FrozenWeight:
+        return self.stored if self.training else in_evals(self.stored)
 
     @property
     def weight(self) -> Tensor:
         return self.stored.dequantize().mT if self._is_transposed else self.stored.dequantize()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _with_bias(project(inputs, self.stored), self.bias)
+        return _with_bias(project(inputs, self.operand), self.bias)
 
 
 class FusedLoraLinear(lora.Linear):
@@ -129,7 +133,7 @@ class FusedLoraLinear(lora.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         base = self.base_layer
-        weight = base.stored if isinstance(base, FrozenLinear) else PlainWeight(_as_linear(base))
+        weight = base.operand if isinstance(base, FrozenLinear) else PlainWeight(_as_linear(base))
         (name,) = self.active_adapters
         adapter = low_rank_of(self, name) if name in self.lora_A else None
         if adapter and self.use_dora[name]:

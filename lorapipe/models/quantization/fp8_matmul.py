@@ -28,10 +28,11 @@ class Fp8Operand(FrozenWeight):
     stored: FrozenWeight
     row_scales: Tensor
     """[outputs]"""
+    rounds_in_evals: bool
 
     @classmethod
-    def of(cls, stored: FrozenWeight, matrix: Tensor) -> Self:
-        return cls(stored, _scales(matrix)[:, 0])
+    def of(cls, stored: FrozenWeight, matrix: Tensor, *, rounds_in_evals: bool = False) -> Self:
+        return cls(stored, _scales(matrix)[:, 0], rounds_in_evals)
 
     @property
     def shape(self) -> torch.Size:
@@ -48,6 +49,11 @@ class Fp8Operand(FrozenWeight):
         return torch.div(
             self.dequantize(), self.row_scales[:, None], out=self.row_scales.new_empty(self.shape, dtype=FP8)
         )
+
+
+def in_evals(weight: FrozenWeight) -> FrozenWeight:
+    """An eval should measure the model that will be exported, and that is not rounded."""
+    return weight.stored if isinstance(weight, Fp8Operand) and not weight.rounds_in_evals else weight
 
 
 def fp8_matmul(inputs: Tensor, weight: Fp8Operand) -> Tensor:
