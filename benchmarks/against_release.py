@@ -27,7 +27,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.families import save_family
-from tests.support.oracle import make_rows
+from tests.support.oracle import make_rows, relative_errors
 from tests.support.runs import Run, write_config, write_rows
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -161,10 +161,6 @@ def bits(tensor: torch.Tensor) -> object:
     return tensor.dtype, tensor.shape, tensor.flatten().view(torch.uint8).numpy().tobytes()
 
 
-def distance(before: torch.Tensor, after: torch.Tensor) -> float:
-    return float((after.double() - before.double()).norm() / before.double().norm())
-
-
 def results_of(run: Run) -> dict[str, dict[str, torch.Tensor]]:
     files = (run.folder / f"global_step{STEPS}").glob("*.safetensors")
     state = {name: tensor for file in files for name, tensor in load_file(file).items() if "/optimizer/" in name}
@@ -199,7 +195,7 @@ def compare_weights(folder: Path, sides: tuple[Side, Side], names: list[str]) ->
             if before.keys() != after.keys():
                 raise SystemExit(f"{name}, {part}: only one side has {min(before.keys() ^ after.keys())}.")
             if wrong := [key for key in before if bits(before[key]) != bits(after[key])]:
-                furthest = max(distance(before[key], after[key]) for key in wrong)
+                furthest = max(relative_errors(after, before).values())
                 cells.append(f"{len(wrong)} of {len(before)} differ, by up to {furthest:.0e}")
             else:
                 cells.append(f"all {len(before)} the same")

@@ -30,7 +30,7 @@ class FastPaths:
     compiles: bool
     delta_rule: Kernel | None
     """For recurrent layers."""
-    fp8_in_evals: bool = False
+    fp8_in_evals: bool
     """A reference is scored as an eval is, and must round as the policy does."""
 
     @property
@@ -62,8 +62,15 @@ def choose_fast_paths(
         is_capped = bool(getattr(skeleton.decoder.config, "attn_logit_softcapping", None))
         attention = choose_attention(config.attn_implementation, capabilities, dtype, head_size, is_capped=is_capped)
     experts = ExpertKernels.of(capabilities, dtype) if features.experts else ExpertKernels()
-    paths = FastPaths(attention, experts, None, config.fp8_matmul, _compiles(config, capabilities), None)
-    paths = replace(paths, fp8_in_evals=config.objective.needs_reference)
+    paths = FastPaths(
+        attention,
+        experts,
+        swiglu=None,
+        fp8=config.fp8_matmul,
+        compiles=_compiles(config, capabilities),
+        delta_rule=None,
+        fp8_in_evals=config.objective.needs_reference,
+    )
     takes_fla = features.recurrent and capabilities.has_triton
     if device.type == "meta":
         return paths.on_meta(has_fla=takes_fla and dtype.itemsize == 2 and fla.is_installed())
