@@ -75,7 +75,9 @@ def _tokenize_all(config: Config, tokenizer: Any) -> list[_Tokenized]:
 
 
 def _tokenize(entry: DatasetEntry, config: Config, limits: ModelLimits, cache: Cache) -> _Tokenized:
-    how_to_read = entry.model_dump(include={"dataset_type", "columns", "split", "subset", "train_on"})
+    how_to_read = entry.model_dump(
+        include={"dataset_type", "columns", "ignore_columns", "split", "subset", "revision", "train_on"}
+    )
     sources: Sequence[Source] = [Source(entry.dataset_path, **how_to_read)]
     eval_size, overlong = entry.eval_size, entry.overlong
     if entry.dataset_type == "axolotl":

@@ -12,6 +12,7 @@ class Source:
     dataset_type: str | None = None
     """One of the config's, or `alpaca` or `completion` from an Axolotl file."""
     columns: Mapping[str, str] = field(default_factory=dict)
+    ignore_columns: tuple[str, ...] = ()
     roles: Mapping[str, str] = field(default_factory=dict)
     """Further names for the roles, in lower case."""
     split: str | None = None

@@ -30,6 +30,8 @@ class DatasetEntry(Table):
     """The share of rows held out for eval, or from 1 up their number."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Which column holds what, as in `{prompt = 'question', completion = 'answer'}`."""
+    ignore_columns: tuple[str, ...] = ()
+    """Columns and message fields that say nothing about training, as in `['source', 'messages[].rating']`."""
     max_rows: PositiveInt | None = None
     """Read only the first so many rows."""
     subsample: PositiveFloat | None = None
@@ -42,6 +44,8 @@ class DatasetEntry(Table):
     """The split of a Hub dataset or a saved folder. Default: `train`."""
     subset: str | None = None
     """A Hub dataset's config name."""
+    revision: str | None = None
+    """A Hub dataset's branch, tag or commit. Default: its newest commit."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """In a conversation: every reply, the last reply, or every token."""
     overlong: Literal["truncate", "drop"] | None = None
