@@ -1,14 +1,16 @@
 """What a row of a file holds, whatever its format and columns were."""
 
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Message = dict[str, Any]
+Span = tuple[int, int]
+"""The first character, and the one after the last."""
 
 
 class BadRowError(Exception):
@@ -37,7 +39,13 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     trained: tuple[int, ...]
-    """The places in `messages` of the replies to train."""
+    """The places in `messages` of those to train: replies, and any other that the data flags."""
+    excluded: tuple[int, ...] = ()
+    """Those that the data flags as not to be trained, where every token would be."""
+    masked: Mapping[int, Sequence[Span]] = field(default_factory=dict)
+    """By a message's place, the parts of its text that are not trained."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template, such as `enable_thinking`."""
 
 
 @dataclass(frozen=True)

@@ -257,11 +257,6 @@ def test_the_date_that_a_template_writes_is_reported_and_can_be_fixed(space, pre
     assert "Today Date: 03 Feb 2001" in space.texts(earlier.train)[0]
 
 
-def test_a_thought_in_the_text_that_the_template_does_not_read_is_counted(prepare):
-    (note,) = report_of(prepare("qwen3_8", chat("Q", "<think>T</think>A"))).notes
-    assert "belongs in reasoning_content" in note
-
-
 def test_a_header_that_counts_the_turns(space, prepare):
     template = (
         "{% for m in messages %}{{ m.role }} {{ loop.index }}: {{ m.content }}</s>{% endfor %}"
@@ -335,3 +330,79 @@ def test_a_base_model_is_offered_the_named_templates(prepare):
     with pytest.raises(UserError, match="no chat template") as refusal:
         prepare(byte_tokenizer(chat_template=None), chat("Q", "A"))
     assert all(name in str(refusal.value) for name in ("chat_template", *NAMES))
+
+
+FORGETFUL = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+    "{{ '<|im_start|>assistant\n<think>\n' if add_generation_prompt }}"
+)
+REASONED = [reply("<think>\nThought\n</think>\n\nAnswer"), reply("Answer", reasoning_content="Thought")]
+
+
+@pytest.mark.parametrize("last", REASONED)
+@pytest.mark.parametrize(
+    ("template", "given", "expected"),
+    [
+        (FORGETFUL, "assistant\n<think>\n", "Thought\n</think>\n\nAnswer<|im_end|>"),
+        ("qwen3_8", "assistant\n<think>\n", "Thought\n</think>\n\nAnswer<|im_end|>"),
+        ("smollm2", "assistant\n", "<think>\nThought\n</think>\n\nAnswer<|im_end|>"),
+        ("mistral", "[/INST]", " <think>\nThought\n</think>\n\nAnswer</s>"),
+        ("mistral_medium_3_5", "[/INST]", "[THINK]Thought[/THINK]Answer</s>"),
+        ("gemma4", "model\n", "<|channel>thought\nThought\n<channel|>Answer<turn|>"),
+    ],
+)
+def test_the_last_reply_is_trained_as_the_model_will_write_it(space, prepare, template, given, expected, last):
+    data = prepare(template, {"messages": [user("Q"), last]})
+    assert space.trained(data.train) == [[expected]]
+    assert given + expected in space.texts(data.train)[0]
+
+
+@pytest.mark.slow
+def test_every_template_that_trl_ships_trains_the_last_reasoning_once_and_counts_what_it_drops(space, prepare):
+    for name in sorted(path.stem for path in TEMPLATES.glob("*.jinja")):
+        rows = [{"messages": [user("Q1"), reply("A1", reasoning="Earlier"), user("Q2"), last]} for last in REASONED]
+        data = prepare(name, *rows)
+        for text, (*_, trained) in zip(space.texts(data.train), space.trained(data.train), strict=True):
+            assert re.findall("Q2|Thought|Answer", trained) == ["Thought", "Answer"], name
+            assert text.count("Thought") == 1, name
+            assert text.rpartition("Q2")[2].count("</think>") <= 1, name
+        lost = sum("Earlier" not in text for text in space.texts(data.train))
+        assert report_of(data).notes["replies whose reasoning the template leaves out"] == lost, name
+
+
+def test_a_second_call_that_the_template_drops_is_refused(prepare):
+    row = tool_talk({"city": "Oslo"})
+    row["messages"][1]["tool_calls"].append(call({"city": "Rome"}))
+    with pytest.raises(UserError, match="leaves out a tool call of message 2"):
+        prepare("gptoss", row)
+
+
+@pytest.mark.parametrize("template", ["smollm2", "llama3", "gemma3", "mistral", "cohere2", "qwen3_5_think", "=alpaca"])
+def test_a_prompt_that_is_already_in_the_template_is_used_as_it_is(space, prepare, template):
+    tokenizer = tokenizer_for(template)
+    prompt = tokenizer.apply_chat_template([user("Q")], tokenize=False, add_generation_prompt=True)
+    ending = space.trained(prepare(tokenizer, chat("Q", "Answer")).train)[0][0].rpartition("Answer")[2]
+    rows = [{"prompt": prompt, "completion": completion} for completion in ("A", f"A{ending}", f"A{ending}\n")]
+    data = prepare(tokenizer, *rows, {"prompt": prompt.removeprefix("<s>"), "completion": "A"})
+    assert space.texts(data.train) == [f"{prompt}A{ending}"] * 4
+    assert space.trained(data.train) == [[f"A{ending}"]] * 4
+    assert report_of(data).notes == {"prompts already in the chat template, used as they are": 4}
+
+
+def test_a_completion_may_bring_the_header_and_another_template_is_reported(space, prepare):
+    data = prepare(CHATML, {"prompt": "<|im_start|>user\nQ<|im_end|>\n", "completion": "<|im_start|>assistant\nA"})
+    assert space.texts(data.train) == ["<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>"]
+    assert space.trained(data.train) == [["A<|im_end|>"]]
+    data = prepare(CHATML, {"prompt": "[INST] Q [/INST]", "completion": "A"})
+    assert report_of(data).notes == {"rows whose text is already in another chat template": 1}
+
+
+def test_a_reply_that_ends_in_the_stop_token_gets_no_second_one(space, prepare):
+    assert prepare(CHATML, chat("Q", "A<|im_end|>\n")).fingerprint == prepare(CHATML, chat("Q", "A")).fingerprint
+
+
+def test_a_row_may_set_the_templates_variables(space, prepare):
+    row = {**chat("Q", "A"), "chat_template_kwargs": {"enable_thinking": False, "colour": "red"}}
+    data = prepare("qwen3", row, chat("Q", "A"))
+    assert space.trained(data.train) == [["A<|im_end|>"], ["<think>\n\n</think>\n\nA<|im_end|>"]]
+    assert report_of(data).unused_columns == ["chat_template_kwargs.colour"]

@@ -202,7 +202,7 @@ BROKEN = {
     "role.jsonl": ([{"messages": [{"role": "narrator", "content": "a"}]}], "line 1: message 1 .*'narrator'"),
     "image.jsonl": ([{"messages": [user([{"type": "image"}]), reply("a")]}], "line 1: .*only text"),
     "unanswered.jsonl": ([{"messages": [user("a")]}], "line 1: .*no reply"),
-    "columns.jsonl": ([{"q": "a", "a": "b"}], r"line 1: .*columns = \{prompt = 'q', completion = 'a'\}"),
+    "columns.jsonl": ([{"q": "a", "a": "b"}], r"line 1: .*columns = \{prompt = '...', completion = '...'\}"),
     "deep.jsonl": ('{"text": ' + "[" * 100 + "]" * 100 + "}", "line 1: .*deeper than the limit of 64"),
     "deeper.json": ("[" * 200_000, "line 1: .*deeper than the limit of 64"),
     "ragged.csv": ("prompt,completion\na,b\na,b,c\n", "line 3: the row has 3 cells and the header 2"),

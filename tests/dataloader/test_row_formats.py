@@ -39,10 +39,10 @@ def test_every_shape_of_chat_gives_the_same_row(space, row, columns):
 
 
 def test_replies_inside_a_prompt_are_not_trained(space):
-    row = {"prompt": [user("Q1"), reply("A1"), user("Q2")], "completion": "A2", "label": False}
+    row = {"prompt": [user("Q1"), reply("A1"), user("Q2")], "completion": "A2", "origin": "web"}
     data = space.prepare([row])
     assert space.trained(data.train) == [[f"A2{END}"]]
-    assert report_of(data).unused_columns == ["label"]
+    assert report_of(data).unused_columns == ["origin"]
 
 
 def test_columns_choose_among_shapes_and_their_mistakes_are_named(space):

@@ -12,7 +12,7 @@ DatasetType = Literal["textfile", "doclist", "pretokenized", "chat", "axolotl", 
 StoppingStrategy = Literal["first_exhausted", "all_exhausted"]
 COLUMN_KEYS = (
     *("messages", "role", "content", "system", "tools", "prompt", "completion"),
-    *("instruction", "input", "output", "history", "text", "chosen", "rejected"),
+    *("instruction", "input", "context", "output", "reasoning", "history", "text", "chosen", "rejected"),
     *("input_ids", "labels", "rejected_input_ids", "rejected_labels"),
 )
 

@@ -2,16 +2,19 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from itertools import count
 from typing import Any
 
+from lorapipe.dataloader.chat.reasoning import ThoughtMarks
 from lorapipe.dataloader.examples import BadRowError, Message
 from lorapipe.errors import UserError
 
 _ASKED, _REPLIED, _FOLLOWED, _ENDED, _TOOL = "Qz1asked", "Qz2replied", "Qz3followed", "Qz4ended", "qz5tool"
+_THOUGHT = "Qz6thought"
 _USER: Message = {"role": "user", "content": _ASKED}
 _REPLY = {"role": "assistant", "content": _REPLIED}
 _LAST_REPLY: Message = {"role": "assistant", "content": _ENDED}
@@ -65,12 +68,16 @@ _CALL_STYLES = [
 
 
 class Grammar:
-    def __init__(self, tokenizer: Any, template: str | None, end_tokens: frozenset[str], day: date) -> None:
+    def __init__(
+        self, tokenizer: Any, template: str | None, end_tokens: frozenset[str], day: date, variables: Mapping[str, Any]
+    ) -> None:
         self._tokenizer = tokenizer
         # A tokenizer may hold a second template for rows with tools.
         plain, for_tools = (tokenizer.get_chat_template(template, tools) for tools in (None, _TOOLS))
         self._plain_template, self._tools_template = _on_day(plain, day), _on_day(for_tools, day)
         self.writes_date = bool(_CLOCK.search(plain + for_tools))
+        self._words = frozenset(re.findall(r"\w+", plain + for_tools))
+        self._variables = {name: value for name, value in variables.items() if self.reads(name)}
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self.markers = frozenset(added)
         self._units = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>", r"\w+", r"(?s:.)"]))
@@ -107,8 +114,60 @@ class Grammar:
             length += len(unit)
         return length
 
+    def reads(self, name: str) -> bool:
+        """Whether the template has a use for this variable, or this field of a message."""
+        return name in self._words
+
+    def without_stop(self, reply: str) -> str:
+        """Some data ends its replies with the stop token, which the template writes too."""
+        trimmed = reply.rstrip()
+        while ending := next((ending for ending in self._endings if trimmed.endswith(ending)), None):
+            reply = trimmed.removesuffix(ending)
+            trimmed = reply.rstrip()
+        return reply
+
     def adapt_calls(self, messages: list[Message]) -> list[Message]:
         return _styled(messages, self._call_style)
+
+    @cached_property
+    def bos(self) -> str:
+        """Empty unless the template writes it."""
+        token = self._tokenizer.bos_token or ""
+        is_written = token not in self.turn_markers and self.render([_USER]).startswith(token)
+        return token if is_written else ""
+
+    @cached_property
+    def reply_ending(self) -> str:
+        """What follows the text of a last reply, through its stop token."""
+        final = _after(self.render([_USER, _REPLY]), _REPLIED) + self.text_closing.unwritten
+        return final[
+            : min((final.index(stop) + len(stop) for stop in self.text_closing.stops if stop in final), default=0)
+        ]
+
+    @cached_property
+    def thought_marks(self) -> ThoughtMarks:
+        """Some templates write reasoning only before a tool call. Without any way of their own, it is `<think>`."""
+        for reply, tools in ((_REPLY, None), (_CALL, _TOOLS)):
+            try:
+                plain, reasoned = (
+                    _after(self.render([_USER, {**reply, **more}], tools), _ASKED + self.after_user.certain)
+                    for more in ({}, {"reasoning_content": _THOUGHT})
+                )
+            except BadRowError:
+                continue
+            if _THOUGHT in reasoned and "</think>" not in reasoned and reasoned.endswith(plain):
+                return ThoughtMarks(*reasoned.removesuffix(plain).split(_THOUGHT, 1))
+        return ThoughtMarks()
+
+    @cached_property
+    def reads_inline_reasoning(self) -> bool:
+        written = _after(self.render([_USER, {**_REPLY, "content": f"<think>{_THOUGHT}</think>{_REPLIED}"}]), _ASKED)
+        return written.count("</think>") < 2 and self.thought_marks == ThoughtMarks()
+
+    @cached_property
+    def _endings(self) -> list[str]:
+        endings = {*self.text_closing.stops, *self._markers_in(self.reply_ending), self._tokenizer.eos_token}
+        return sorted(endings & self.markers)
 
     @cached_property
     def writes_tools(self) -> bool:
@@ -153,6 +212,7 @@ class Grammar:
                 chat_template=self._tools_template if tools else self._plain_template,
                 add_generation_prompt=prompt,
                 tokenize=False,
+                **self._variables,
             )
         except Exception as error:  # A template is a program, and fails in any way that one can.
             raise BadRowError(f"the chat template fails with: {error}") from None
@@ -169,7 +229,7 @@ class Grammar:
         more = [{"role": "user", "content": "More"}, {"role": "assistant", "content": "Yes"}]
         inner, *others = (
             _after(self.render(before + rest, tools), anchor).partition(_ENDED)[0]
-            for rest in ([_LAST_REPLY, *more], [_LAST_REPLY], [{**_LAST_REPLY, "reasoning_content": "Qz6thought"}])
+            for rest in ([_LAST_REPLY, *more], [_LAST_REPLY], [{**_LAST_REPLY, "reasoning_content": _THOUGHT}])
         )
         if prompted == unprompted and inner[self.shared(prompted, inner) :].strip():
             # The template has no generation prompt, so all that comes before an earlier reply is its header.

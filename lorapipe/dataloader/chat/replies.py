@@ -6,11 +6,14 @@ begins where the generation prompt would end, and runs through the first stop ma
 """
 
 import re
-from dataclasses import dataclass, field
+from collections import Counter
 from typing import Any
 
 from lorapipe.dataloader.chat.grammar import USE_A_TOOL_TEMPLATE, Grammar
-from lorapipe.dataloader.examples import BadRowError, Conversation, Message
+from lorapipe.dataloader.chat.reasoning import split_reasoning, with_reasoning_apart
+from lorapipe.dataloader.chat.rendered import Rendered, Reply
+from lorapipe.dataloader.chat.templated import OPENS_A_CHAT, render_templated
+from lorapipe.dataloader.examples import BadRowError, Conversation, Message, Span
 from lorapipe.errors import UserError
 
 # Letters and digits pass through trimming and JSON escaping unchanged.
@@ -19,30 +22,22 @@ _TAG = re.compile(r"Zq7x(\d+)([be])x7qZ")
 _INSETS = (0, 24)
 
 
-@dataclass(frozen=True)
-class Reply:
-    start: int
-    end: int
-    stop: str
-    """The token that ends it; empty when the template has none."""
-
-
-@dataclass
-class Rendered:
-    text: str
-    replies: list[Reply]
-    """Those to train."""
-    notes: list[str] = field(default_factory=list)
-
-
 def render_conversation(grammar: Grammar, conversation: Conversation) -> Rendered:
-    messages, tools = conversation.messages, conversation.tools
+    if templated := render_templated(grammar, conversation):
+        return templated
+    messages, tools = list(conversation.messages), conversation.tools
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            if (content := grammar.without_stop(message["content"])) != message["content"]:
+                messages[index] = {**message, "content": content}
+            if "</think>" in content and index not in conversation.masked and not grammar.reads_inline_reasoning:
+                messages[index] = with_reasoning_apart(messages[index])
     if any("tool_calls" in message for message in messages):
         messages = grammar.adapt_calls(messages)
     text = grammar.render(messages, tools)
     if tools and not grammar.writes_tools and not _describes(messages[0], tools):
         raise UserError(f"the row defines tools, and the chat template leaves them out. {USE_A_TOOL_TEMPLATE}")
-    return _Layout(grammar, messages, tools, text).find(conversation.trained)
+    return _Layout(grammar, messages, tools, text).find(conversation)
 
 
 def _describes(message: Message, tools: list[dict[str, Any]]) -> bool:
@@ -67,19 +62,67 @@ class _Layout:
             self.notes.append("rows with an empty question")
         if any(marker in message["content"] for message in messages for marker in grammar.turn_markers):
             self.notes.append("rows whose text holds the template's own markers")
+        elif any(OPENS_A_CHAT.match(message["content"]) for message in messages):
+            self.notes.append("rows whose text is already in another chat template")
 
-    def find(self, trained: tuple[int, ...]) -> Rendered:
-        replies, floor = [], 0
-        for index, message in enumerate(self.messages[: max(trained, default=-1) + 1]):
+    def find(self, conversation: Conversation) -> Rendered:
+        trained, excluded = conversation.trained, conversation.excluded
+        last_reply = max((at for at, message in enumerate(self.messages) if message["role"] == "assistant"), default=-1)
+        replies, flagged, masked, floor = [], [], [], 0
+        for index, message in enumerate(self.messages[: max(trained + excluded, default=-1) + 1]):
             if message["role"] != "assistant":
                 floor = max(floor, self.ends.get(index, 0))
+                if index in trained:
+                    self.notes.append("questions, results or system messages that the data flags to be trained")
+                    flagged += self._place(index, (0, len(message["content"])))
+                elif index in excluded:
+                    masked += self._place(index, (0, len(message["content"])))
             elif self.ends.get(index, floor) >= floor:  # Otherwise the template has joined it to the reply before.
                 start = self._start(index, floor)
+                if index == last_reply and index in trained:
+                    start = self._restore_reasoning(index, start)
                 floor, stop = self._end(index, start)
+                self._check_whole(index, start, floor, index in trained)
                 if index in trained:
-                    self._check_whole(index, start, floor)
                     replies.append(Reply(start, floor, stop if stop in self.grammar.markers else ""))
-        return Rendered(self.text, replies, self.notes)
+                elif index in excluded:
+                    masked.append((start, floor))
+            elif (index in trained) != (index - 1 in trained):
+                raise _unsure(
+                    f"it joins message {index + 1} to the reply before, and only one of them is to be trained"
+                )
+        for index, spans in conversation.masked.items():
+            masked += [placed for span in spans for placed in self._place(index, span)]
+        return Rendered(self.text, replies, self.notes, flagged, masked)
+
+    def _place(self, index: int, span: Span) -> list[Span]:
+        """Where that part of a message's text stands, unless it is blank."""
+        content = self.messages[index]["content"].rstrip()
+        start, end = max(span[0], len(content) - len(content.lstrip())), min(span[1], len(content))
+        if start >= end:
+            return []
+        shift = self.ends.get(index, 0) - len(content)
+        if index not in self.ends or self.text[start + shift : end + shift] != content[start:end]:
+            raise _unsure(f"it rewrites the flagged text of message {index + 1}")
+        return [(start + shift, end + shift)]
+
+    def _restore_reasoning(self, index: int, start: int) -> int:
+        """Templates are written for a chat's history, in which reasoning is dropped. The model has to write it."""
+        if not (reasoning := self._lost_reasoning(index, self.text[start : self._limit(index)])):
+            return start
+        after_tool = index and self.messages[index - 1]["role"] == "tool"
+        prompted = (self.grammar.after_tool if after_tool else self.grammar.after_user).prompted
+        text, new_start = self.grammar.thought_marks.restore(self.text, start, prompted, reasoning)
+        for places in (self.begins, self.ends):
+            places.update({at: place + len(text) - len(self.text) for at, place in places.items() if at >= index})
+        self.text = text
+        if not self.grammar.reads("think") and self.grammar.thought_marks.open.startswith("<think>"):
+            self.notes.append("last replies whose reasoning is written in <think> tags, which the template lacks")
+        return new_start
+
+    def _lost_reasoning(self, index: int, written: str) -> str:
+        reasoning, answer = split_reasoning(self.messages[index])
+        return reasoning if reasoning and written.count(reasoning) <= answer.count(reasoning) else ""
 
     def _locate_messages(self, inset: int) -> bool:
         tagged = [_tagged(index, message, inset) for index, message in enumerate(self.messages)]
@@ -152,23 +195,25 @@ class _Layout:
         others = (later for later in following if later in self.begins and self.messages[later]["role"] != "system")
         return next((self.begins[later] for later in others), len(self.text))
 
-    def _check_whole(self, index: int, start: int, end: int) -> None:
+    def _check_whole(self, index: int, start: int, end: int, is_trained: bool) -> None:
+        """What the template drops from a reply is counted. A call that is to be trained must be there."""
         message, written = self.messages[index], self.text[start:end]
-        for call in message.get("tool_calls", ()):
-            if call["function"]["name"] not in written:
-                raise BadRowError(f"the chat template leaves out a tool call of message {index + 1}")
-        if index in self.ends and not start <= self.ends[index] <= end:
+        if "tool_calls" in message:
+            names = Counter(call["function"]["name"] for call in message["tool_calls"])
+            if any(written.count(name) < count for name, count in names.items()):
+                if is_trained:
+                    raise BadRowError(f"the chat template leaves out a tool call of message {index + 1}")
+                self.notes.append("untrained replies with a tool call that the template leaves out")
+        if is_trained and index in self.ends and not start <= self.ends[index] <= end:
             advice = "; it has no place for text beside a tool call" if "tool_calls" in message else ""
             raise _unsure(f"it writes the text of message {index + 1} apart from the rest of that reply{advice}")
         if index not in self.ends and message["content"].strip():
             self.notes.append("replies whose text beside a tool call the template leaves out")
-        elif not message["content"].strip() and "tool_calls" not in message:
+        elif is_trained and not message["content"].strip() and "tool_calls" not in message:
             self.notes.append("empty replies")
-        thought, is_inline, _ = message["content"].partition("</think>")
-        reasoning = message.get("reasoning_content") or (thought.rpartition("<think>")[2] if is_inline else "")
-        if reasoning.strip() not in written:
+        if self._lost_reasoning(index, written):
             self.notes.append("replies whose reasoning the template leaves out")
-        elif is_inline and written.count("</think>") > message["content"].count("</think>"):
+        elif written.count("</think>") > message["content"].count("</think>") > 0:
             self.notes.append("replies with a second thought in their text, which belongs in reasoning_content")
 
 

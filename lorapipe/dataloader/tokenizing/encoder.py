@@ -1,13 +1,12 @@
 """From records to token ids and labels, a batch at a time. This is the part that worker processes run."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-from operator import itemgetter
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import xxhash
@@ -15,7 +14,8 @@ from numpy.typing import NDArray
 
 from lorapipe.core.batch import IGNORED
 from lorapipe.dataloader.chat.grammar import Grammar
-from lorapipe.dataloader.chat.replies import Rendered, Reply, render_conversation
+from lorapipe.dataloader.chat.rendered import Rendered, Reply
+from lorapipe.dataloader.chat.replies import render_conversation
 from lorapipe.dataloader.examples import (
     BadRowError,
     Completion,
@@ -23,12 +23,12 @@ from lorapipe.dataloader.examples import (
     Document,
     Example,
     Tokens,
-    common_length,
     printable,
 )
+from lorapipe.dataloader.formats import RowFormatReader
 from lorapipe.dataloader.readers.record import Record, is_unicode
 from lorapipe.dataloader.source import Source
-from lorapipe.dataloader.tokenizing.row_formats import RowFormatReader
+from lorapipe.dataloader.tokenizing.pieces import Tokenized, tokenize, tokenize_in_pieces
 from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder, Report
 from lorapipe.dataloader.tokenizing.tokenizer import ModelLimits
 from lorapipe.errors import UserError
@@ -36,8 +36,7 @@ from lorapipe.errors import UserError
 Ids = NDArray[np.int32]
 
 DEFAULT_SEQUENCE_LEN = 4096
-# Tokenizers may treat the start of a text specially, so a later piece of a file is given a word to follow.
-_LEAD_IN = "a"
+_MOST_GRAMMARS = 64
 
 
 @dataclass(frozen=True)
@@ -77,6 +76,7 @@ class Encoder:
         self.source, self.rules, self.tokenizer = source, rules, tokenizer
         self.formats = RowFormatReader(source)
         self._day = rules.template_date or date.today()
+        self._grammars: dict[str, Grammar] = {}
 
     @cached_property
     def text_prefix(self) -> list[int]:
@@ -92,28 +92,34 @@ class Encoder:
                 if isinstance(value, BadRowError):
                     raise value
                 row_format, example = self.formats.read(value)
-                rows.append((index, place, row_format, example, [self._render(part) for part in example]))
+                if example:
+                    rows.append((index, place, row_format, example, [self._render(part) for part in example]))
+                else:
+                    report.dropped["flagged as not to be trained"] += 1
 
-        texts = [part.text for *_, parts in rows for part in parts if part]
-        tokenized = iter(self._tokenize(texts))
+        texts = [part.text for *_, example, parts in rows for part in parts if part and not _is_text(example)]
+        tokenized = iter(tokenize(self.tokenizer, texts, self.rules.length))
+        pieces = [(part.text, example[0].begins) for *_, example, (part, *_) in rows if part and _is_text(example)]
+        running_text = iter(tokenize_in_pieces(self.tokenizer, pieces))
         builders: dict[int, BlockBuilder] = {}
         documents = []
         for index, place, row_format, example, parts in rows:
-            pieces: list[Any] = [part and next(tokenized) for part in parts]
             with self._reading(place, report):
                 if isinstance(example[0], Document):
-                    documents += self._document(example[0], pieces[0][0], report)
+                    documents += self._document(example[0], next(running_text), report)
                     report.notes.update(note for part in parts if part for note in part.notes)
                 else:
-                    sequences = [self._label(*each) for each in zip(example, parts, pieces, strict=True)]
+                    tokens = [next(tokenized) if part else None for part in parts]
+                    sequences = [self._label(*each) for each in zip(example, parts, tokens, strict=True)]
                     if self._fit(sequences, row_format == "pretokenized", report):
                         report.notes.update(note for part in parts if part for note in part.notes)
                         builder = builders.get(len(example)) or builders.setdefault(len(example), BlockBuilder(place))
                         builder.add(index, [(each.input_ids, each.labels) for each in sequences], _identity(example))
                 report.shapes[row_format] += 1
-        if any(isinstance(example[0], Conversation) for *_, example, _ in rows) and self._grammar.writes_date:
+        grammar = next(iter(self._grammars.values()), None)
+        if grammar and grammar.writes_date:
             report.template_date = self._day.isoformat()
-        report.unused_columns = sorted(self.formats.unused_columns)
+        report.unused_columns = self.formats.unread(grammar.reads if grammar else lambda name: False)
         return Encoded(report, [builder.build() for builder in builders.values()], documents)
 
     @contextmanager
@@ -129,8 +135,16 @@ class Encoder:
             report.dropped["bad rows, skipped"] += 1
             report.skipped.append(message)
 
-    @cached_property
-    def _grammar(self) -> Grammar:
+    def _grammar(self, variables: Mapping[str, Any]) -> Grammar:
+        """A variable such as `enable_thinking` changes what the template writes around a reply."""
+        key = json.dumps(variables, default=str) if variables else ""
+        if key not in self._grammars:
+            if len(self._grammars) == _MOST_GRAMMARS:
+                self._grammars.popitem()
+            self._grammars[key] = self._learn_grammar(variables)
+        return self._grammars[key]
+
+    def _learn_grammar(self, variables: Mapping[str, Any]) -> Grammar:
         if not (self.source.chat_template or self.tokenizer.chat_template):
             raise UserError(
                 "the row is a conversation, and the tokenizer has no chat template, as is usual for a base model. "
@@ -138,20 +152,20 @@ class Encoder:
             )
         ends = [end for end in self.rules.limits.end_token_ids if 0 <= end < len(self.tokenizer)]
         end_tokens = frozenset(self.tokenizer.convert_ids_to_tokens(ends))
-        return Grammar(self.tokenizer, self.source.chat_template, end_tokens, self._day)
+        return Grammar(self.tokenizer, self.source.chat_template, end_tokens, self._day, variables)
 
     def _render(self, part: Document | Completion | Conversation | Tokens) -> Rendered | None:
         match part:
             case Conversation():
-                rendered = render_conversation(self._grammar, part)
+                rendered = render_conversation(self._grammar(part.variables), part)
             case Completion(prompt, completion):
                 stop = self.tokenizer.eos_token or ""
                 text = prompt + completion.removesuffix(stop) + stop
                 rendered = Rendered(text, [Reply(len(prompt), len(text), stop)])
-            case Document(text, begins, ends):
+            case Document(text, _, ends):
                 stop = self.tokenizer.eos_token
                 text = text.rstrip() if ends and stop and text.rstrip().endswith(stop) else text
-                rendered = Rendered(text if begins else _LEAD_IN + text, [])
+                rendered = Rendered(text, [])
             case _:
                 return None
         if not is_unicode(rendered.text):
@@ -160,52 +174,33 @@ class Encoder:
             rendered.notes.append("rows with NUL characters or terminal escape codes")
         return rendered
 
-    def _tokenize(self, texts: list[str]) -> list[Any]:
-        """Each text's ids, and its encoding where the tokenizer has offsets."""
-        if not texts:
-            return []
-        batch = self.tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
-        )
-        return list(zip(batch["input_ids"], batch.encodings or [None] * len(texts), strict=True))
-
-    def _document(self, document: Document, ids: list[int], report: Report) -> list[Ids]:
+    def _document(self, document: Document, ids: NDArray[np.int64], report: Report) -> list[Ids]:
         if document.begins and document.ends and not document.text.strip():
             report.dropped["empty documents"] += 1
             return []
-        if not document.begins:
-            ids = ids[len(self._tokenize([_LEAD_IN])[0][0]) :]
-        elif ids[: len(self.text_prefix)] == self.text_prefix:
+        if document.begins and ids[: len(self.text_prefix)].tolist() == self.text_prefix:
             ids = ids[len(self.text_prefix) :]
-        if document.ends and (stop := self.tokenizer.eos_token_id) is not None and ids[-1:] != [stop]:
-            ids = [*ids, stop]
-        return [self._known(np.array(ids, np.int64), "the token id")]
+        if document.ends and (stop := self.tokenizer.eos_token_id) is not None and ids[-1:].tolist() != [stop]:
+            ids = np.append(ids, stop)
+        return [self._known(ids, "the token id")]
 
-    def _label(self, part: Any, rendered: Rendered | None, tokenized: Any) -> _Sequence:
-        if rendered is None:
+    def _label(self, part: Any, rendered: Rendered | None, tokens: Tokenized | None) -> _Sequence:
+        if rendered is None or tokens is None:
             given_ids = self._known(part.input_ids, "the token id")
             self._known(part.labels[part.labels != IGNORED], "the label")
             return _Sequence(given_ids, part.labels.astype(np.int32))
-        ids, encoding = tokenized
         prefix = self.text_prefix if isinstance(part, Completion) else []
-        prefix = [] if ids[: len(prefix)] == prefix else prefix
-        input_ids = self._known(np.array(prefix + ids, np.int64), "the token id")
+        prefix = [] if tokens.ids[: len(prefix)] == prefix else prefix
+        input_ids = self._known(np.array(prefix + tokens.ids, np.int64), "the token id")
         labels = input_ids.copy() if self.source.train_on == "all" else np.full_like(input_ids, IGNORED)
-        offsets = encoding.offsets if encoding else None
-        replies = []
-        for reply in rendered.replies:
-            if offsets is None:
-                first, end = (self._tokens_before(rendered.text[:at], ids) for at in (reply.start, reply.end))
-            else:
-                first = bisect_right(offsets, reply.start, key=itemgetter(1))
-                end = bisect_left(offsets, reply.end, key=itemgetter(0))
-            first, end = first + len(prefix), end + len(prefix)
-            labels[first:end] = input_ids[first:end]
-            replies.append((first, end, reply.stop))
-        return _Sequence(input_ids, labels, replies)
-
-    def _tokens_before(self, start: str, ids: list[int]) -> int:
-        return common_length(self._tokenize([start])[0][0], ids)
+        own_ids, own_labels = input_ids[len(prefix) :], labels[len(prefix) :]
+        replies = [(tokens.covering(reply.start, reply.end), reply.stop) for reply in rendered.replies]
+        for trained in [where for where, _ in replies] + [tokens.covering(*span) for span in rendered.flagged]:
+            own_labels[trained] = own_ids[trained]
+        for span in rendered.masked:
+            own_labels[tokens.belonging_to(*span)] = IGNORED
+        shift = len(prefix)
+        return _Sequence(input_ids, labels, [(at.start + shift, at.stop + shift, stop) for at, stop in replies])
 
     def _known(self, ids: NDArray[np.int64], what: str) -> Ids:
         vocabulary = self.rules.limits.vocabulary
@@ -229,6 +224,8 @@ class Encoder:
                 report.dropped[f"no trained token{where}"] += 1
                 return False
             report.notes["rows with no trained token"] += 1
+        if pretokenized and any(((each.labels != each.input_ids) & (each.labels >= 0)).any() for each in sequences):
+            report.notes["rows whose labels differ from their ids, as if they were already shifted"] += 1
         report.truncated += longest > limit
         if len(sequences) == 2 and np.array_equal(sequences[0].input_ids, sequences[1].input_ids):
             report.notes["pairs whose chosen and rejected tokens are the same"] += 1
@@ -242,6 +239,10 @@ class Encoder:
 
 def outside_vocabulary(what: str, token: Any, vocabulary: int) -> str:
     return f"{what} {token} is outside the model's vocabulary of {vocabulary}; is the tokenizer the model's own?"
+
+
+def _is_text(example: Example) -> TypeGuard[tuple[Document]]:
+    return isinstance(example[0], Document)
 
 
 def _identity(example: Example) -> int | None:
