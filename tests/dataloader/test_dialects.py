@@ -139,6 +139,20 @@ def test_unknown_columns_get_no_guessed_mapping(space):
         space.prepare([{"problem": "Q", "solution": "Long", "answer": "4"}])
 
 
+def test_a_column_that_may_belong_in_the_prompt_is_asked_about(space):
+    row = {"question": "Which?", "choices": ["Red", "Blue"], "answer": "Red"}
+    with pytest.raises(UserError, match="'choices' may belong in the prompt"):
+        space.prepare([row])
+    data = space.prepare([row], columns={"input": "choices"})
+    assert data.fingerprint == space.prepare([chat("Which?\n\nRed\n\nBlue", "Red")]).fingerprint
+
+
+def test_a_context_that_the_prompt_already_quotes_comes_once(space):
+    context = "The river is long and slow."
+    data = space.prepare([{"prompt": f"{context} Is it?", "context": context, "completion": "Yes"}])
+    assert data.fingerprint == space.prepare([chat(f"{context} Is it?", "Yes")]).fingerprint
+
+
 def calling(*ids):
     return reply("", tool_calls=[{"id": id, "function": {"name": f"tool_{id}", "arguments": {}}} for id in ids])
 

@@ -99,6 +99,7 @@ def test_a_word_is_trained_with_the_space_that_its_token_takes_from_a_masked_par
         ({**chat("Q", "A"), "label": False}, "KTO.*keeps only the liked rows", "label"),
         ({"instruction": "Q", "output": "A", "kto_tag": "false"}, "KTO", "kto_tag"),
         ({"prompt": "Q", "completion": "A", "feedback": "thumbs_down"}, "KTO", "feedback"),
+        ({"input_ids": [1, 2], "label": False}, "KTO", "label"),
         (corrected(label=False), "KTO", "messages[].label"),
         ({**chat("<image>What?", "A"), "images": ["a.png"]}, "only text", "images"),
         ({"text": "A caption", "image_url": "a.png"}, "only text", "image_url"),
@@ -135,6 +136,19 @@ def test_labels_that_are_classes_and_empty_media_are_harmless(space):
     assert len(space.prepare([{"text": "Dull.", "label": 0}]).train) == 1
     rows = [{"prompt": "Q", "completion": "0", "label": 0}, {**chat("Q", "A"), "images": [], "label": "negative"}]
     assert len(space.prepare(rows).train) == 2
+
+
+def test_names_that_only_sound_like_flags_are_harmless(space):
+    extras = {
+        "skip_prompt_formatting": True,
+        "used_in_training": True,
+        "weight_kg": 70,
+        "excluded": False,
+        "mask": "User",
+    }
+    data = space.prepare([{"messages": [user("Q"), reply("A", thinking=False)], **extras}])
+    assert data.fingerprint == space.prepare([chat("Q", "A")]).fingerprint
+    assert report_of(data).unused_columns == sorted([*extras, "messages[].thinking"])
 
 
 def test_every_field_that_is_not_read_is_reported(space):

@@ -13,6 +13,8 @@ from lorapipe.dataloader.formats.turns import Turn, arranged, as_prompt, said
 
 # A `reasoning` column with one of these says how the reply was made, and is not its reasoning.
 _REASONING_MODES = ("on", "off", "true", "false", "none", "low", "medium", "high")
+# A shorter input may stand in its prompt by chance.
+_SHORTEST_QUOTED_INPUT = 20
 
 
 class ConversationReader:
@@ -75,16 +77,20 @@ class ConversationReader:
     def _take_turns(self, fields: Fields, key: str, role_of_text: str | None = None) -> list[Turn]:
         what, value = repr(fields.left[key]), fields.take(key)
         if role_of_text is None or self._messages.holds_messages(value):
-            return self._messages.read(value, what)
+            return self._messages.read(value, what, has_exchanges=role_of_text is None)
         return [said(role_of_text, as_text(value, what))]
 
     def _take_prompt(self, fields: Fields, key: str) -> list[Turn]:
         """With the input and the context, which follow the question."""
-        has_question = key in fields and not is_blank(fields.peek(key))
+        has_question = key == "prompt" or not is_blank(fields.peek(key))
         *earlier, last = self._take_turns(fields, key, "user") if has_question else [said("user", "")]
         fields.take(key)
         question = last.message["content"]
-        if extras := [text for key in ("input", "context") if (text := _take_input(fields, key)) not in ("", question)]:
+        extras = [text for name in ("input", "context") if (text := _take_input(fields, name))]
+        if key != "instruction":  # A prompt has often been put together from the other columns.
+            quoted = [text for text in extras if len(text) >= _SHORTEST_QUOTED_INPUT and text in question]
+            extras = [text for text in extras if text != question and text not in quoted]
+        if extras:
             if last.role != "user":
                 raise BadRowError("the row has an input, and its prompt does not end with a question to add it to")
             last = replace(last, message={**last.message, "content": "\n\n".join(filter(None, (question, *extras)))})
@@ -103,7 +109,7 @@ class ConversationReader:
     def _take_history(self, fields: Fields) -> list[Turn]:
         history = fields.take("history")
         history = None if is_blank(history) else from_json(history, "'history'")
-        return self._messages.read(history, "'history'") if history else []
+        return self._messages.read(history, "'history'", has_exchanges=True) if history else []
 
     def _conversations(self, fields: Fields, *sides: list[Turn]) -> tuple[Conversation, ...]:
         if not fields.left:
@@ -136,22 +142,20 @@ class ConversationReader:
 
 
 def _take_input(fields: Fields, key: str) -> str:
-    if isinstance(passages := fields.peek(key), list):
-        what = repr(fields.left[key])
-        fields.take(key)
-        return "\n\n".join(as_text(passage, what) for passage in passages)
+    value = fields.peek(key)
+    if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
+        return "\n\n".join(fields.take(key))
     return fields.take_text(key)
 
 
 def _take_system(fields: Fields, first: Turn) -> list[Turn]:
     """A conversation's own system message wins. The column then counts as read only if it says the same."""
-    key = "instructions" if "system" not in fields and isinstance(fields.peek("instructions"), str) else "system"
-    value = fields.peek(key)
+    value = fields.peek("system")
     if isinstance(value, dict):
         value = value.get("parts", value.get("content", value))
     text = "" if is_blank(value) else read_content(value, fields).text
     if first.role != "system" or text in ("", first.message["content"]):
-        fields.take(key)
+        fields.take("system")
     return [said("system", text)] if text.strip() and first.role != "system" else []
 
 

@@ -16,16 +16,17 @@ _TRAINED_IF = {
     **dict.fromkeys(("loss", "loss_weight", "loss_mask", "step_loss_mask", "has_loss", "compute_loss"), True),
     **dict.fromkeys(("masked", "is_masked", "no_loss", "skip_loss", "ignore_loss"), False),
 }
-_FLAG_WORDS = frozenset(
-    {"loss", "mask", "masks", "masked", "weight", "weights", "train", "trained", "training", "trainable"}
-    | {"ignore", "ignored", "skip", "exclude", "excluded"}
-)
-_VERDICTS = re.compile(r"(is_|kto_)?(label|tag|liked?|thumbs?(_up)?|desirable|preferred|chosen|good|correct|feedback)")
-_OBJECTIONS = re.compile(r"(is_)?(disliked?|thumbs?_down|undesirable|rejected|bad|incorrect)")
+_ROLES = {
+    "media": r"(image|img|picture|photo|video|audio|attachment)s?(_?(url|path|file|bytes|base64|data|\d+)s?)?"
+    r"|pixel_values",
+    "verdict": r"(is_|kto_)?(label|liked|thumbs?(_up)?|desirable|preferred|chosen|good|correct|feedback)|kto_tag",
+    "objection": r"(is_)?(disliked|thumbs?_down|undesirable|rejected|bad|incorrect)",
+    "exclusion": r"(is_|should_)?(skip|ignored?|excluded?)(_(from|in|for)_.+)?|(do_not|dont|no|skip)_(train|learn).*",
+    "mask": r"(.+_)?mask(s|ed)?(_.+)?",
+    "flag": r"(.+_)?(loss|weights?|train|trained|training|trainable|train_details?)|(loss|train)_.+",
+}
+"""Names that other trainers give a meaning, or that plainly have one."""
 _BAD_VERDICTS = frozenset({"-1", "bad", "down", "thumbs_down", "dislike", "disliked", "undesirable", "rejected"})
-_MEDIA = re.compile(
-    r"(image|img|picture|photo|video|audio|attachment)s?(_?(url|path|file|bytes|base64|data|\d+)s?)?|pixel_values"
-)
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -87,24 +88,24 @@ def refuse_unsafe(fields: Fields) -> None:
     for key in fields.left:
         value, role = fields.peek(key), _role_of(key)
         holds_bytes = isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
-        if (role == "media" or holds_bytes) and not (is_blank(value) or value is False or value == "[]"):
+        if holds_bytes or (role == "media" and not is_blank(value) and value != "[]" and _number(value) is None):
             raise _refusal(fields, key, "only text can be trained on, so the text would be trained without it")
-        if role == "flag" and _could_be_flag(value):
+        if role in ("exclusion", "mask", "flag") and _could_leave_out(value, role):
             raise _refusal(fields, key, "it is unclear what that leaves out. Say it with a 'weight' of 0 or 1")
 
 
 @lru_cache(maxsize=4096)
 def _role_of(key: str) -> str | None:
-    patterns = {"media": _MEDIA, "verdict": _VERDICTS, "objection": _OBJECTIONS}
-    role = next((role for role, pattern in patterns.items() if pattern.fullmatch(key)), None)
-    return role or ("flag" if _FLAG_WORDS.intersection(key.split("_")) else None)
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, key)), None)
 
 
-def _could_be_flag(value: Any) -> bool:
+def _could_leave_out(value: Any, role: str) -> bool:
+    """Whether 1 means masked or trained differs from trainer to trainer, so no value of a mask is safe."""
     if isinstance(value, list):
-        return any(isinstance(item, dict | list) or _could_be_flag(item) for item in value)
-    names_the_replies = isinstance(value, str) and value.casefold() in ("assistant", "gpt")
-    return names_the_replies or _number(value) is not None
+        return any(isinstance(item, dict | list) or _could_leave_out(item, "mask") for item in value)
+    if isinstance(value, str) and value.casefold() in ("assistant", "gpt"):
+        return role == "mask"
+    return _number(value) not in (None, {"exclusion": 0, "flag": 1}.get(role))
 
 
 def _number(value: Any) -> float | None:

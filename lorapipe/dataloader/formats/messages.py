@@ -35,14 +35,15 @@ class MessageReader:
         self.passed_on: set[str] = set()
         """The fields that only a chat template could read."""
 
-    def read(self, value: Any, what: str) -> list[Turn]:
+    def read(self, value: Any, what: str, *, has_exchanges: bool = False) -> list[Turn]:
+        """With `has_exchanges`, an item may be a question together with its reply."""
         items = from_json(value, what)
         if not (items and isinstance(items, list | dict)):
             raise BadRowError(f"{what} must be a list of messages, and is {excerpt(items)}")
         turns = []
         for number, item in enumerate(as_list(items), start=1):
             try:
-                turns += self._turns(item)
+                turns += self._turns(item, has_exchanges)
             except BadRowError as error:
                 raise BadRowError(f"message {number} of {what}: {error}") from None
         return turns
@@ -54,9 +55,9 @@ class MessageReader:
             return any(key in self._role_keys[:2] and role in self._roles for key, role in fields)
         return isinstance(value, list | dict)
 
-    def _turns(self, item: Any) -> list[Turn]:
+    def _turns(self, item: Any, has_exchanges: bool) -> list[Turn]:
         match item:
-            case [question, answer] if not isinstance(question, list | dict):
+            case [question, answer] if has_exchanges and not isinstance(question, list | dict):
                 return [
                     said("user", as_text(question, "its question")),
                     said("assistant", as_text(answer, "its reply")),
@@ -70,7 +71,9 @@ class MessageReader:
             fields.take("type")
             name = kind if name is None else name
         if name is None:
-            return self._exchange(fields, item)
+            if has_exchanges and (exchange := self._exchange(fields)):
+                return exchange
+            raise BadRowError(f"it has no role, only {list(item)}; name the fields as in columns = {{role = '...'}}")
         if name is kind and KINDS.get(kind, "text") != "text":
             content = Content()
             take_part(KINDS[kind], fields, content)
@@ -86,11 +89,11 @@ class MessageReader:
             raise BadRowError(f"it has no content, only {[key for key, value in item.items() if value is not None]}")
         return self._message("assistant" if role == "call" else role, content, fields)
 
-    def _exchange(self, fields: Fields, item: dict[str, Any]) -> list[Turn]:
+    def _exchange(self, fields: Fields) -> list[Turn]:
         """A question and its reply in one object. Its flags are the reply's."""
         question, answer = fields.take(*PROMPT_NAMES), fields.take(*REPLY_NAMES)
         if question is None or answer is None:
-            raise BadRowError(f"it has no role, only {list(item)}; name the fields as in columns = {{role = '...'}}")
+            return []
         system, given = fields.take_text("system"), fields.take_text("input")
         prompt = "\n\n".join(filter(None, (as_text(question, "its question"), given)))
         reply = self._message("assistant", self._content("assistant", answer, fields), fields)
@@ -105,8 +108,9 @@ class MessageReader:
             content = read_content(value, fields)
         for key in ("tool_calls", "function_call", "function_calls"):
             content.calls += [read_call(call, fields) for call in as_list(from_json(fields.take(key), repr(key)) or [])]
-        for key in REASONING_NAMES:
-            content.reasoning = content.reasoning or fields.take_text(key)
+        for key in REASONING_NAMES if role in ("assistant", "call") else ():
+            if not isinstance(fields.peek(key), bool):
+                content.reasoning = content.reasoning or fields.take_text(key)
         if fields.peek("channel") == "analysis" and not content.calls:  # OpenAI's Harmony
             content.text, content.reasoning = "", content.text
         if fields.peek("channel") in ("analysis", "final"):

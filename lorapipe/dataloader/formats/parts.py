@@ -28,7 +28,7 @@ class Content:
 
 
 def read_content(value: Any, message: Fields) -> Content:
-    if not isinstance(value, list | dict):
+    if not (isinstance(value, list) or (isinstance(value, dict) and ("type" in value or len(value) == 1))):
         return Content("" if value is None else as_text(value, "its content"))
     content = Content()
     for part in as_list(value):
@@ -65,7 +65,14 @@ def take_part(kind: str, fields: Fields, content: Content) -> None:
         if value is None and isinstance(value := fields.take("response"), dict) and list(value) == ["output"]:
             value = value["output"]  # Gemini's way to return what is not an object
         given = {key: name for key, name in names.items() if name is not None}
-        content.results.append({"role": "tool", "content": result_text(value), **given})
+        content.results.append({"role": "tool", "content": result_text(_typed(value)), **given})
+
+
+def _typed(result: Any) -> Any:
+    """Bedrock's parts of a result name no type."""
+    if isinstance(result, list) and all(isinstance(part, dict) and [*part] in (["text"], ["json"]) for part in result):
+        return "".join(result_text(value) for part in result for value in part.values())
+    return result
 
 
 def _kind(fields: Fields, part: Any) -> str:

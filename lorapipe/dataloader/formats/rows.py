@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lorapipe.dataloader.examples import BadRowError, Completion, Conversation, Document, Example, excerpt
+from lorapipe.dataloader.examples import BadRowError, Completion, Conversation, Document, Example, Tokens, excerpt
 from lorapipe.dataloader.formats import flags
 from lorapipe.dataloader.formats.conversations import ConversationReader
 from lorapipe.dataloader.formats.fields import Fields, Ledger, as_text
@@ -86,7 +86,9 @@ class RowFormatReader:
 
 
 def _last_reply(part: Any) -> str | None:
-    """None for text and tokens, whose `label` is a class."""
+    """None for text, whose `label` is a class. Beside tokens, so is a number."""
+    if isinstance(part, Tokens):
+        return "0"
     if isinstance(part, Conversation):
         return part.messages[-1]["content"]
     return part.completion if isinstance(part, Completion) else None

@@ -10,7 +10,7 @@ from lorapipe.dataloader.source import Source
 from lorapipe.errors import did_you_mean
 
 PROMPT_NAMES = (
-    *("prompt", "instruction", "question", "query", "problem", "human", "user"),
+    *("prompt", "instruction", "instructions", "question", "query", "problem", "human", "user"),
     *("input_text", "text_input", "inputs", "input"),
 )
 REPLY_NAMES = (
@@ -19,6 +19,7 @@ REPLY_NAMES = (
 )
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking", "thought")
 _CONVERSATION_NAMES = ("contents", "dialog", "dialogue", "chat", "turns")
+_PROMPT_MATERIAL = ("choices", "options", "passage", "article", "document", "documents", "schema", "table")
 _SYNONYMS = {
     **dict.fromkeys(("conversations", "conversation"), "messages"),
     **dict.fromkeys(("system_prompt", "system_message", "system_instruction"), "system"),
@@ -98,6 +99,9 @@ class FormatTable:
     def match(self, row: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
         """The format's name, and the row's column for each key. Columns of no format are their own keys."""
         columns = self._columns(row)
+        is_response = isinstance(row.get(columns.get("input", "")), list)  # OpenAI's Responses API
+        if is_response and "instructions" in columns and "system" not in columns:
+            columns["system"] = columns.pop("instructions")
         for each in self._formats:
             found = {key: [name for name in names if name in columns] for key, names in each.needs.items()}
             if not all(found.values()):
@@ -107,8 +111,13 @@ class FormatTable:
                     candidates = " or ".join(repr(columns[name]) for name in names)
                     raise BadRowError(f"{candidates} could be the {key}. Say which, as in columns = {{{key} = '...'}}")
                 columns[key] = columns.pop(key if key in names else names[0])
+            if each in _LOOSE and (material := [columns[key] for key in _PROMPT_MATERIAL if key in columns]):
+                raise BadRowError(
+                    f"the column {material[0]!r} may belong in the prompt. "
+                    f"Set columns = {{input = {material[0]!r}}} if it does, or else ignore_columns = {material}"
+                )
             return each.name, columns
-        if isinstance(row.get(columns.get("input", "")), list) and self.is_header(["messages"]):  # OpenAI's Responses
+        if is_response and self.is_header(["messages"]):
             columns["messages"] = columns.pop("input")
             return "messages", columns
         raise BadRowError(self._why_unknown(row))

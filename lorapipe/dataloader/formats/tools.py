@@ -83,7 +83,7 @@ def take_call(fields: Fields) -> dict[str, Any]:
 
 
 def result_text(value: Any) -> str:
-    """A result may be any JSON, or a list of parts that hold text or JSON."""
+    """A result may be any JSON, or a list of parts that hold text."""
     match value:
         case str():
             return value
@@ -98,8 +98,6 @@ def _result_part(part: Any) -> str | None:
             return text
         case {"type": "text", "value": str(text)} if len(part) == 2:
             return text
-        case {"text": str(inner)} | {"json": inner} if len(part) == 1:
-            return result_text(inner)
         case {"type": "image" | "image_url" | "input_image"} if part.keys() & {"source", "image_url", "data"}:
             raise BadRowError(f"only text can be trained on, and a part of a tool's result is {excerpt(part)}")
     return None
