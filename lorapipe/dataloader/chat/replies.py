@@ -66,10 +66,10 @@ class _Layout:
             self.notes.append("rows whose text is already in another chat template")
 
     def find(self, conversation: Conversation) -> Rendered:
-        trained, excluded = conversation.trained, conversation.excluded
+        trained, excluded = set(conversation.trained), set(conversation.excluded)
         last_reply = max((at for at, message in enumerate(self.messages) if message["role"] == "assistant"), default=-1)
         replies, flagged, masked, floor = [], [], [], 0
-        for index, message in enumerate(self.messages[: max(trained + excluded, default=-1) + 1]):
+        for index, message in enumerate(self.messages[: max(trained | excluded, default=-1) + 1]):
             if message["role"] != "assistant":
                 floor = max(floor, self.ends.get(index, 0))
                 if index in trained:
