@@ -99,7 +99,14 @@ class Grammar:
             ) from None
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        return self._apply([*map(_in_parts, messages)] if self._wants_parts else messages, tools, prompt)
+        return self.render_each([messages], tools, prompt)[0]
+
+    def render_each(
+        self, conversations: list[list[Message]], tools: list[Any] | None, prompt: bool = False
+    ) -> list[str]:
+        if self._wants_parts:
+            conversations = [[*map(_in_parts, messages)] for messages in conversations]
+        return self._apply(conversations, tools, prompt)
 
     def shared(self, expected: str, text: str, at: int = 0) -> int:
         """How much of `expected` stands in `text` at that place, never ending inside a marker or a word."""
@@ -120,10 +127,8 @@ class Grammar:
 
     def without_stop(self, reply: str) -> str:
         """Some data ends its replies with the stop token, which the template writes too."""
-        trimmed = reply.rstrip()
-        while ending := next((ending for ending in self._endings if trimmed.endswith(ending)), None):
-            reply = trimmed.removesuffix(ending)
-            trimmed = reply.rstrip()
+        while (trimmed := reply.rstrip()).endswith(self._endings):
+            reply = trimmed.removesuffix(next(filter(trimmed.endswith, self._endings)))
         return reply
 
     def adapt_calls(self, messages: list[Message]) -> list[Message]:
@@ -165,9 +170,9 @@ class Grammar:
         return written.count("</think>") < 2 and self.thought_marks == ThoughtMarks()
 
     @cached_property
-    def _endings(self) -> list[str]:
+    def _endings(self) -> tuple[str, ...]:
         endings = {*self.text_closing.stops, *self._markers_in(self.reply_ending), self._tokenizer.eos_token}
-        return sorted(endings & self.markers)
+        return tuple(sorted(endings & self.markers))
 
     @cached_property
     def writes_tools(self) -> bool:
@@ -204,10 +209,10 @@ class Grammar:
                     return style
         raise UserError(f"the row has tool calls, and the chat template leaves them out. {USE_A_TOOL_TEMPLATE}")
 
-    def _apply(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def _apply(self, conversations: list[list[Message]], tools: list[Any] | None, prompt: bool) -> list[str]:
         try:
             return self._tokenizer.apply_chat_template(
-                messages,
+                conversations,
                 tools=tools,
                 chat_template=self._tools_template if tools else self._plain_template,
                 add_generation_prompt=prompt,
@@ -219,7 +224,7 @@ class Grammar:
 
     def _writes(self, question: Message) -> bool:
         try:
-            return _ASKED in self._apply([question])
+            return _ASKED in self._apply([[question]], None, False)[0]
         except BadRowError:
             return False
 

@@ -34,10 +34,9 @@ def render_conversation(grammar: Grammar, conversation: Conversation) -> Rendere
                 messages[index] = with_reasoning_apart(messages[index])
     if any("tool_calls" in message for message in messages):
         messages = grammar.adapt_calls(messages)
-    text = grammar.render(messages, tools)
     if tools and not grammar.writes_tools and not _describes(messages[0], tools):
         raise UserError(f"the row defines tools, and the chat template leaves them out. {USE_A_TOOL_TEMPLATE}")
-    return _Layout(grammar, messages, tools, text).find(conversation)
+    return _Layout(grammar, messages, tools).find(conversation)
 
 
 def _describes(message: Message, tools: list[dict[str, Any]]) -> bool:
@@ -45,8 +44,9 @@ def _describes(message: Message, tools: list[dict[str, Any]]) -> bool:
 
 
 class _Layout:
-    def __init__(self, grammar: Grammar, messages: list[Message], tools: list[Any] | None, text: str) -> None:
-        self.grammar, self.messages, self.tools, self.text = grammar, messages, tools, text
+    def __init__(self, grammar: Grammar, messages: list[Message], tools: list[Any] | None) -> None:
+        self.grammar, self.messages, self.tools = grammar, messages, tools
+        self.text = ""
         self.begins: dict[int, int] = {}
         self.ends: dict[int, int] = {}
         self.notes: list[str] = []
@@ -126,7 +126,8 @@ class _Layout:
 
     def _locate_messages(self, inset: int) -> bool:
         tagged = [_tagged(index, message, inset) for index, message in enumerate(self.messages)]
-        parts = _TAG.split(self.grammar.render([message for message, _ in tagged], self.tools))
+        self.text, with_tags = self.grammar.render_each([self.messages, [each for each, _ in tagged]], self.tools)
+        parts = _TAG.split(with_tags)
         if "".join(parts[::3]) != self.text:
             return False
         at = 0

@@ -15,18 +15,21 @@ OPENS_A_CHAT = re.compile(
 
 def render_templated(grammar: Grammar, conversation: Conversation) -> Rendered | None:
     """The prompt as it is, and the reply with one stop token. None unless the prompt is in this very template."""
-    if [message["role"] for message in conversation.messages] != ["user", "assistant"] or conversation.tools:
+    if len(conversation.messages) != 2 or conversation.tools:
         return None
     question, reply = conversation.messages
     prompt, completion = question["content"], reply["content"]
     header = grammar.header.strip() or grammar.after_user.certain.strip()
-    if not header or conversation.trained != (1,) or conversation.masked or "tool_calls" in reply:
+    if not header or (header not in prompt and header not in completion):
+        return None
+    is_plain_reply = reply["role"] == "assistant" and not reply.keys() & {"tool_calls", "reasoning_content"}
+    if question["role"] != "user" or not is_plain_reply or conversation.trained != (1,) or conversation.masked:
         return None
     if completion.lstrip().startswith(header) and OPENS_A_CHAT.match(prompt):
         cut = completion.index(header)
         cut += max(len(header), grammar.shared(grammar.header, completion, cut))
         prompt, completion = prompt + completion[:cut], completion[cut:]
-    if header not in prompt or "reasoning_content" in reply:
+    if header not in prompt:
         return None
     # What follows the header is an opened thought, or the first words of the reply.
     begun = prompt.rpartition(header)[2]

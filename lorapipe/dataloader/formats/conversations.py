@@ -1,6 +1,5 @@
 """The conversation, or the preference pair, that a row's columns hold."""
 
-from dataclasses import replace
 from typing import Any
 
 from lorapipe.dataloader.examples import BadRowError, Completion, Conversation, Example, common_length, excerpt
@@ -15,6 +14,7 @@ from lorapipe.dataloader.formats.turns import Turn, arranged, as_prompt, said
 _REASONING_MODES = ("on", "off", "true", "false", "none", "low", "medium", "high")
 # A shorter input may stand in its prompt by chance.
 _SHORTEST_QUOTED_INPUT = 20
+_SETTINGS = frozenset({"system", "tools", "tool_config", "chat_template_kwargs", "enable_thinking"})
 
 
 class ConversationReader:
@@ -71,7 +71,7 @@ class ConversationReader:
         sides = [arranged(side) for side in (chosen, rejected)]
         shared = common_length(*([turn.message for turn in side[:-1]] for side in sides))
         # What both sides share is their prompt, whatever its flags say.
-        prompt = [replace(turn, flag=turn.flag and None) for turn in as_prompt(prompt + sides[0][:shared])]
+        prompt = [turn._replace(flag=turn.flag and None) for turn in as_prompt(prompt + sides[0][:shared])]
         return self._conversations(fields, *(prompt + side[shared:] for side in sides))
 
     def _take_turns(self, fields: Fields, key: str, role_of_text: str | None = None) -> list[Turn]:
@@ -86,14 +86,14 @@ class ConversationReader:
         *earlier, last = self._take_turns(fields, key, "user") if has_question else [said("user", "")]
         fields.take(key)
         question = last.message["content"]
-        extras = [text for name in ("input", "context") if (text := _take_input(fields, name))]
-        if key != "instruction":  # A prompt has often been put together from the other columns.
+        extras = [text for name in ("input", "context") if name in fields and (text := _take_input(fields, name))]
+        if extras and key != "instruction":  # A prompt has often been put together from the other columns.
             quoted = [text for text in extras if len(text) >= _SHORTEST_QUOTED_INPUT and text in question]
             extras = [text for text in extras if text != question and text not in quoted]
         if extras:
             if last.role != "user":
                 raise BadRowError("the row has an input, and its prompt does not end with a question to add it to")
-            last = replace(last, message={**last.message, "content": "\n\n".join(filter(None, (question, *extras)))})
+            last = last._replace(message={**last.message, "content": "\n\n".join(filter(None, (question, *extras)))})
         return [*earlier, last]
 
     def _take_reply(self, fields: Fields, key: str) -> list[Turn]:
@@ -103,7 +103,7 @@ class ConversationReader:
         if is_reasoning and first.role == "assistant" and "reasoning_content" not in first.message:
             reasoning = fields.take_text("reasoning")
             if reasoning.strip() not in first.message["content"]:
-                first = replace(first, message={**first.message, "reasoning_content": reasoning})
+                first = first._replace(message={**first.message, "reasoning_content": reasoning})
         return [first, *later]
 
     def _take_history(self, fields: Fields) -> list[Turn]:
@@ -112,8 +112,8 @@ class ConversationReader:
         return self._messages.read(history, "'history'", has_exchanges=True) if history else []
 
     def _conversations(self, fields: Fields, *sides: list[Turn]) -> tuple[Conversation, ...]:
-        if not fields.left:
-            return tuple(self._conversation(turns, None, {}) for turns in sides)
+        if _SETTINGS.isdisjoint(fields.left):
+            return tuple([self._conversation(turns, None, {}) for turns in sides])
         system = _take_system(fields, sides[0][0])
         tools = fields.take("tools")
         if isinstance(config := fields.peek("tool_config"), dict) and "tools" in config:  # Bedrock
@@ -129,10 +129,13 @@ class ConversationReader:
         trained = [index for index in replies if turns[index].flag is not False]
         if self._train_on == "last":
             trained = trained[-1:]
-        else:
+        messages = [turn.message for turn in turns]
+        if all(turn.flag is None for turn in turns):
+            return Conversation(messages, tools, tuple(trained), variables=variables)
+        if self._train_on != "last":
             trained = sorted({*trained, *(index for index, turn in enumerate(turns) if turn.flag)})
         return Conversation(
-            [turn.message for turn in turns],
+            messages,
             tools,
             tuple(trained),
             tuple(index for index, turn in enumerate(turns) if turn.flag is False and self._train_on == "all"),

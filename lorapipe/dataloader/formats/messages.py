@@ -56,6 +56,10 @@ class MessageReader:
         return isinstance(value, list | dict)
 
     def _turns(self, item: Any, has_exchanges: bool) -> list[Turn]:
+        if type(item) is dict and len(item) == 2:  # Nearly all are, and speed matters.
+            name, text = item.get(self._role_keys[0]), item.get(self._content_keys[0])
+            if type(name) is type(text) is str and self._roles.get(name, "call") != "call":
+                return [said(self._roles[name], text)]
         match item:
             case [question, answer] if has_exchanges and not isinstance(question, list | dict):
                 return [
@@ -107,9 +111,11 @@ class MessageReader:
         else:
             content = read_content(value, fields)
         for key in ("tool_calls", "function_call", "function_calls"):
-            content.calls += [read_call(call, fields) for call in as_list(from_json(fields.take(key), repr(key)) or [])]
+            if key in fields.left:
+                calls = from_json(fields.take(key), repr(key))
+                content.calls += [read_call(call, fields) for call in as_list(calls or [])]
         for key in REASONING_NAMES if role in ("assistant", "call") else ():
-            if not isinstance(fields.peek(key), bool):
+            if key in fields.left and not isinstance(fields.peek(key), bool):
                 content.reasoning = content.reasoning or fields.take_text(key)
         if fields.peek("channel") == "analysis" and not content.calls:  # OpenAI's Harmony
             content.text, content.reasoning = "", content.text

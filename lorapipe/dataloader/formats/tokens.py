@@ -1,7 +1,5 @@
 """Rows that are already tokenized."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,24 +23,24 @@ def take_tokens(fields: Fields) -> tuple[Tokens, ...]:
 
 
 def _take_side(fields: Fields, side: str) -> Tokens:
-    input_ids = _take_integers(fields, f"{side}input_ids")
-
-    def take(key: str) -> NDArray[np.int64]:
-        name, values = fields.left[side + key], _take_integers(fields, side + key)
-        if len(values) != len(input_ids):
-            raise BadRowError(f"{name!r} has {len(values)} entries and '{side}input_ids' {len(input_ids)}")
-        if key != "labels" and ((values != 0) & (values != 1)).any():
-            cause = f"{name!r} holds values other than 0 and 1"
-            raise BadRowError(_PACKED.format(cause) if key == "attention_mask" else cause)
-        return values
-
-    labels = take("labels") if f"{side}labels" in fields else input_ids
-    for key in _LOSS_MASKS:
-        labels = np.where(take(key), labels, IGNORED) if side + key in fields else labels
-    kept: Any = take("attention_mask") != 0 if f"{side}attention_mask" in fields else slice(None)
-    if not len(input_ids[kept]):
+    labels = input_ids = _take_integers(fields, f"{side}input_ids")
+    if f"{side}labels" in fields:
+        labels = _take_integers(fields, f"{side}labels", len(input_ids))
+    for key in [key for key in fields.left if key.startswith(side) and key.removeprefix(side) in _LOSS_MASKS]:
+        labels = np.where(_take_mask(fields, key, len(input_ids)), labels, IGNORED)
+    if f"{side}attention_mask" in fields:
+        attended = _take_mask(fields, f"{side}attention_mask", len(input_ids))
+        input_ids, labels = input_ids[attended], labels[attended]
+    if not len(input_ids):
         raise BadRowError(f"'{side}input_ids' holds no tokens")
-    return Tokens(input_ids[kept], labels[kept])
+    return Tokens(input_ids, labels)
+
+
+def _take_mask(fields: Fields, key: str, length: int) -> NDArray[np.bool_]:
+    cause, values = f"{fields.left[key]!r} holds values other than 0 and 1", _take_integers(fields, key, length)
+    if values.view(np.uint64).max(initial=0) > 1:
+        raise BadRowError(_PACKED.format(cause) if key.endswith("attention_mask") else cause)
+    return values != 0
 
 
 def _after(prompt: NDArray[np.int64], sequence: Tokens) -> Tokens:
@@ -66,7 +64,7 @@ def _refuse_packed(fields: Fields) -> None:
             raise BadRowError(_PACKED.format("its 'position_ids' do not count up by one"))
 
 
-def _take_integers(fields: Fields, key: str) -> NDArray[np.int64]:
+def _take_integers(fields: Fields, key: str, length: int | None = None) -> NDArray[np.int64]:
     what = repr(fields.left[key])
     value = from_json(fields.take(key), what)
     try:
@@ -76,4 +74,6 @@ def _take_integers(fields: Fields, key: str) -> NDArray[np.int64]:
     is_whole = array.dtype.kind in "ib" or (array.dtype.kind == "f" and ((abs(array) < 2**53) & (array % 1 == 0)).all())
     if array.ndim != 1 or not is_whole:
         raise BadRowError(f"{what} must be a list of whole numbers, and is {excerpt(value)}")
-    return array.astype(np.int64)
+    if length not in (None, len(array)):
+        raise BadRowError(f"{what} has {len(array)} entries for {length} tokens")
+    return array.astype(np.int64, copy=False)

@@ -1,14 +1,13 @@
 """A conversation's turns in the order and grouping in which the model would meet them."""
 
-from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 from lorapipe.dataloader.examples import BadRowError, Message, Span
 from lorapipe.dataloader.formats.tools import match_results
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
+class Turn(NamedTuple):
     message: Message
     flag: bool | None = None
     """Whether the data says that it is trained."""
@@ -27,7 +26,7 @@ def said(role: str, text: str) -> Turn:
 
 
 def as_prompt(turns: list[Turn]) -> list[Turn]:
-    return [replace(turn, is_given=True) if turn.role == "assistant" else turn for turn in turns]
+    return [turn._replace(is_given=True) if turn.role == "assistant" else turn for turn in turns]
 
 
 def arranged(turns: list[Turn]) -> list[Turn]:
@@ -64,7 +63,7 @@ def _joined(first: Turn, second: Turn) -> Turn:
         message["tool_calls"] = calls + second.message["tool_calls"]
     shift = len(message["content"]) - len(second.message["content"])
     masked = first.masked + tuple((start + shift, end + shift) for start, end in second.masked)
-    return replace(first, message=message, masked=masked)
+    return first._replace(message=message, masked=masked)
 
 
 def _in_call_order(results: list[Turn], reply: Message) -> list[Turn]:
@@ -77,6 +76,6 @@ def _in_call_order(results: list[Turn], reply: Message) -> list[Turn]:
         raise BadRowError(f"call {min(skipped) + 1} of a reply has no result, though a later one has")
     answers = dict(zip(places, results, strict=True))
     return [
-        replace(answers[place], message={"name": calls[place]["function"]["name"], **answers[place].message})
+        answers[place]._replace(message={"name": calls[place]["function"]["name"], **answers[place].message})
         for place in sorted(answers)
     ]

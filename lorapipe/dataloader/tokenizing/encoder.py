@@ -69,6 +69,7 @@ class _Sequence:
     labels: Ids
     replies: list[tuple[int, int, str]] = field(default_factory=list)
     """The first token, the token after the last, and the stop token."""
+    has_other_labels: bool = False
 
 
 class Encoder:
@@ -187,8 +188,12 @@ class Encoder:
     def _label(self, part: Any, rendered: Rendered | None, tokens: Tokenized | None) -> _Sequence:
         if rendered is None or tokens is None:
             given_ids = self._known(part.input_ids, "the token id")
-            self._known(part.labels[part.labels != IGNORED], "the label")
-            return _Sequence(given_ids, part.labels.astype(np.int32))
+            if part.labels is part.input_ids:
+                return _Sequence(given_ids, given_ids)
+            # A label that equals its id is known to be in the vocabulary.
+            differing = part.labels[(part.labels != IGNORED) & (part.labels != part.input_ids)]
+            self._known(differing, "the label")
+            return _Sequence(given_ids, part.labels.astype(np.int32), has_other_labels=bool(len(differing)))
         prefix = self.text_prefix if isinstance(part, Completion) else []
         prefix = [] if tokens.ids[: len(prefix)] == prefix else prefix
         input_ids = self._known(np.array(prefix + tokens.ids, np.int64), "the token id")
@@ -224,7 +229,7 @@ class Encoder:
                 report.dropped[f"no trained token{where}"] += 1
                 return False
             report.notes["rows with no trained token"] += 1
-        if pretokenized and any(((each.labels != each.input_ids) & (each.labels >= 0)).any() for each in sequences):
+        if sequences[0].has_other_labels or sequences[-1].has_other_labels:
             report.notes["rows whose labels differ from their ids, as if they were already shifted"] += 1
         report.truncated += longest > limit
         if len(sequences) == 2 and np.array_equal(sequences[0].input_ids, sequences[1].input_ids):

@@ -2,8 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -29,22 +27,19 @@ class Tokenized:
         """The tokens that hold any of these characters."""
         if self._encoding is None:
             return slice(self._count_before(start), self._count_before(end))
-        offsets = self._offsets
-        return slice(bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0)))
+        tokens, offsets = range(len(self.ids)), self._encoding.token_to_chars
+        first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+        return slice(first, bisect_left(tokens, end, key=lambda token: offsets(token)[0]))
 
     def belonging_to(self, start: int, end: int) -> slice:
         """The same, less a token at either end that has only white space there, as the next word has its space."""
         tokens = self.covering(start, end)
         first, stop = tokens.start, tokens.stop
         if self._encoding is not None and first < stop:
-            (before, first_end), (last_start, after) = self._offsets[first], self._offsets[stop - 1]
+            (before, first_end), (last_start, after) = map(self._encoding.token_to_chars, (first, stop - 1))
             first += before < start and not self._text[start : min(first_end, end)].strip()
             stop -= after > end and not self._text[max(last_start, start) : end].strip()
         return slice(first, stop)
-
-    @cached_property
-    def _offsets(self) -> list[tuple[int, int]]:
-        return self._encoding.offsets
 
     def _count_before(self, at: int) -> int:
         return common_length(_call(self._tokenizer, [self._text[:at]])[0].ids, self.ids)
