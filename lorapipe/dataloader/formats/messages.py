@@ -21,6 +21,8 @@ ROLES = {
 }
 PREFIX = "messages[]."
 
+# Templates give these a meaning, so one that was not read as such must not reach them.
+_STANDARD_FIELDS = frozenset({"role", "content", "tool_calls", *REASONING_NAMES})
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _TEXT_FIELD = re.compile(r"""["'](\w+)["']\s*:\s*["'](\w+)["']""")
 
@@ -139,9 +141,11 @@ class MessageReader:
         if role == "assistant" and flag is not False:
             flags.refuse_bad_verdict(fields, content.text)
         flags.refuse_unsafe(fields)
-        for key, name in fields.left.items():
-            message.setdefault(name.casefold(), fields.peek(key))
-            self.passed_on.add(name)
+        for key, name in list(fields.left.items()):
+            if key not in _STANDARD_FIELDS:
+                message[name.casefold()] = fields.take(key)
+                self.passed_on.add(name)
+        fields.report_unread()
         results = [Turn(result, flag) for result in content.results]
         return results if results and not content.text else [*results, Turn(message, flag, masked)]
 
