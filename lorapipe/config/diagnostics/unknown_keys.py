@@ -1,12 +1,11 @@
 """What the user may have meant by a key that does not exist."""
 
 import re
-from difflib import SequenceMatcher
+from collections.abc import Iterable
 
 from lorapipe.config.findings import Findings
 from lorapipe.config.key_types import config_type, dotted, header
-
-MIN_LIKENESS = 0.7
+from lorapipe.errors import closest_spelling
 
 _OTHER_NAMES = {
     "base_model": "model",
@@ -15,6 +14,13 @@ _OTHER_NAMES = {
     "bf16": "model_weight_dtype",
     "fp16": "model_weight_dtype",
     "lora_r": "lora_rank",
+    "lora_target_modules": "target_modules",
+    "lora_modules_to_save": "modules_to_save",
+    "tokenizer_name": "tokenizer",
+    "adam_beta1": "optimizer.beta1",
+    "adam_beta2": "optimizer.beta2",
+    "adam_epsilon": "optimizer.eps",
+    "epsilon": "optimizer.eps",
     "learning_rate": "optimizer.lr",
     "betas": "optimizer.beta1",
     "lr_scheduler_type": "lr_scheduler",
@@ -23,10 +29,20 @@ _OTHER_NAMES = {
     "max_train_steps": "max_steps",
     "max_grad_norm": "gradient_clipping",
     "batch_size": "micro_batch_size_per_gpu",
+    "micro_batch_size": "micro_batch_size_per_gpu",
+    "train_micro_batch_size_per_gpu": "micro_batch_size_per_gpu",
+    "train_batch_size": "global_batch_size",
+    "grad_accumulation_steps": "gradient_accumulation_steps",
+    "num_warmup_steps": "warmup_steps",
+    "num_stages": "pipeline_stages",
+    "packing": "sample_packing",
     "per_device_train_batch_size": "micro_batch_size_per_gpu",
     "gradient_checkpointing": "activation_checkpointing",
     "save_total_limit": "keep_states",
     "path": "datasets.N.dataset_path",
+    "data_path": "datasets.N.dataset_path",
+    "seq_len": "datasets.N.sequence_len",
+    "sequence_length": "datasets.N.sequence_len",
     "max_length": "datasets.N.sequence_len",
     "max_seq_length": "datasets.N.sequence_len",
     "val_set_size": "datasets.N.eval_size",
@@ -66,25 +82,29 @@ def _meant(table: str, name: str) -> str | None:
     if word in _OTHER_NAMES:
         home, _, key = _OTHER_NAMES[word].rpartition(".")
         return dotted(table if key in tables[own].keys else home, key)
-    scored = [
-        (_likeness(word, key, is_near=other == own), dotted(table if other == own else other, key))
-        for other, key_type in tables.items()
-        for key in key_type.keys
-    ]
-    likeness, best = max(scored, key=lambda pair: pair[0])
-    return best if likeness >= MIN_LIKENESS else None
+    near = list(tables[own].keys)
+    homes = {key: other for other, key_type in reversed(tables.items()) for key in key_type.keys}
+    # `type` in a dataset is its `dataset_type`, not the optimizer's.
+    if f"dataset_{word}" in near:
+        return dotted(table, f"dataset_{word}")
+    if word in homes and word not in near:
+        return dotted(homes[word], word)
+    if meant := closest_spelling(name, near) or _by_words(word, near):
+        return dotted(table, meant)
+    if meant := closest_spelling(name, homes) or _by_words(word, homes):
+        return dotted(homes[meant], meant)
+    return None
+
+
+def _by_words(name: str, keys: Iterable[str]) -> str | None:
+    """The only key that has the same words in another order, or one word more: `min_lr`, `stages`."""
+    words = set(name.split("_"))
+    found = [key for key in keys if words <= set(key.split("_")) and key.count("_") <= len(words)]
+    return found[0] if len(found) == 1 else None
 
 
 def _pattern(table: str) -> str:
     return re.escape(table).replace("NAME", ".+").replace("N", r"\d+")
-
-
-def _likeness(word: str, key: str, *, is_near: bool) -> float:
-    ratio = SequenceMatcher(None, word, key).ratio()
-    if not is_near:
-        return ratio if ratio > 0.8 else 0
-    # `type` in a dataset is its `dataset_type`, not the optimizer's.
-    return (1 if key == f"dataset_{word}" else ratio) + 0.05
 
 
 def _misplaced(table: str, home: str, origin: int | str | None) -> str:

@@ -12,6 +12,17 @@ from lorapipe.config.key_types import KeyType, config_type, dotted, header
 from lorapipe.config.schema import Config
 from lorapipe.errors import did_you_mean
 
+_OTHER_NAMES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "adamw_torch": "adamw",
+    "adamw_torch_fused": "adamw",
+    "adamw_bnb_8bit": "adamw8bit",
+    "paged_adamw_32bit": "paged_adamw",
+}
+"""Other trainers' names for our values."""
+
 
 def validate(values: dict[str, Any], findings: Findings) -> Config:
     """Defaults or stand-ins take the place of bad values, whose keys `findings` then holds as unreadable."""
@@ -124,7 +135,9 @@ def _wrong(key: str, value: Any, key_type: KeyType, problem: ErrorDetails) -> st
     if isinstance(value, str) and takes_words:
         hint = f" Put it in brackets, item by item: {show(value.replace(',', ' ').split())}."
     elif isinstance(value, str):
-        hint = did_you_mean(value.lower(), [choice for choice in key_type.choices if isinstance(choice, str)])
+        choices = [choice for choice in key_type.choices if isinstance(choice, str)]
+        ours = _OTHER_NAMES.get(value.lower())
+        hint = f" Did you mean '{ours}'?" if ours in choices else did_you_mean(value, choices)
     elif key_type.takes("string") and not key_type.choices and not isinstance(value, list | dict | _Unwanted):
         hint = " Put it in quotes."
     return f"{key} = {show(value)} must be {key_type.describe()}.{hint}"

@@ -47,8 +47,8 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except FileNotFoundError as error:
-        neighbours = (str(other) for other in path.parent.glob("*.*"))
-        raise UserError(f"{path}: no such file.{did_you_mean(str(path), neighbours)}") from error
+        neighbours = (other.name for other in path.parent.glob("*.*"))
+        raise UserError(f"{path}: no such file.{did_you_mean(path.name, neighbours)}") from error
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}.") from error
     if len(data) > MAX_BYTES:
