@@ -28,6 +28,9 @@ def scheduler(kind, **params):
         ({"train_batch_size": 8}, {"global_batch_size": 8, "micro_batch_size_per_gpu": 1}),
         ({"train_batch_size": 12, "gradient_accumulation_steps": 2}, {"micro_batch_size_per_gpu": 3}),
         ({"bf16": {"enabled": True}, "fp16": {"enabled": False, "loss_scale": 8}}, {"model_weight_dtype": "bfloat16"}),
+        ({"bfloat16": {"enabled": True}, "bf16": {"enabled": True}}, {"model_weight_dtype": "bfloat16"}),
+        ({"bfloat16": {"enabled": True}, "_comment": "Mine"}, {"model_weight_dtype": "bfloat16"}),
+        ({"zero_optimization": True}, {"zero_stage": 1}),
         ({"fp16": {"enabled": True, "loss_scale": 0}}, {"model_weight_dtype": "float16"}),
         ({"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "none", "pin_memory": True}}}, {}),
         (
@@ -84,9 +87,43 @@ def test_tuning_gets_a_notice(load, write, caplog):
     assert all(name in notice for name in ("wall_clock_breakdown", "overlap_comm", "reduce_bucket_size"))
 
 
+def test_both_spellings_of_each_of_deepspeeds_zero_settings_get_a_notice(load, write, caplog):
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    fields = DeepSpeedZeroConfig.model_fields
+    names = [spelling for name, field in fields.items() if field.alias for spelling in (name, field.alias)]
+    assert "max_live_parameters" in names
+    assert load(**write({"zero_optimization": {"stage": 3} | dict.fromkeys(names, 1)})).zero_stage == 3
+    (notice,) = caplog.messages
+    assert all(f"zero_optimization.{name}" in notice for name in names)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"compile": {"backend": "inductor"}}, "compile.backend"),
+        ({"monitor_config": {"enabled": True, "tag": "mine"}}, "monitor_config.tag"),
+        ({"zero_optimization": {"zero_hpz_partition_size": 8}}, "zero_hpz_partition_size"),
+        ({"zero_optimization": {"offload_param": {"buffer_count": 4}}}, "buffer_count"),
+        ({"bfloat16": {"enabled": "auto", "immediate_grad_update": True}}, "immediate_grad_update"),
+        ({"prescale_gradients": True}, "prescale_gradients"),
+    ],
+)
+def test_what_only_tunes_speed_changes_no_key(load, write, caplog, settings, name):
+    assert load(**write(settings)).model_dump() == load().model_dump()
+    (notice,) = caplog.messages
+    assert name in notice
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
+        ({"bf16": {"enabled": False}, "bfloat16": {"enabled": True}}, "are one setting"),
+        ({"bf16": {"enabled": "yes"}}, "must be true, false"),
+        ({"zero_optimization": {"cpu_offload": True}}, "To save memory"),
+        ({"compile": {"offload_opt_states": True}}, "To save memory"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "pipeline_stages"),
+        ("compute_environment: LOCAL_MACHINE\nnum_processes: 2\n", "Accelerate"),
         ({"zero_optimization": {"offload_optimizer": {"device": "cpu", "pin_memory": True}}}, "offload_optimizer"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
         ({"gradient_cliping": 1}, "Did you mean 'gradient_clipping'?"),

@@ -13,47 +13,12 @@ from typing import Any
 import hjson
 
 from lorapipe.config.findings import Findings, listed, show
+from lorapipe.config.sources.deepspeed_names import DTYPES, EQUALS, is_comment, is_tuning, refusal, usual_spelling
 from lorapipe.config.sources.overrides import put
 from lorapipe.config.sources.toml_file import read_text
-from lorapipe.errors import UserError, did_you_mean
+from lorapipe.errors import UserError
 
-_EQUALS = {
-    "train_micro_batch_size_per_gpu": "micro_batch_size_per_gpu",
-    "gradient_accumulation_steps": "gradient_accumulation_steps",
-    "train_batch_size": "global_batch_size",
-    "gradient_clipping": "gradient_clipping",
-    "steps_per_print": "steps_per_print",
-    "zero_optimization.stage": "zero_stage",
-    "optimizer.params.lr": "optimizer.lr",
-    "optimizer.params.eps": "optimizer.eps",
-    "optimizer.params.weight_decay": "optimizer.weight_decay",
-}
-_DTYPES = {"bf16.enabled": "bfloat16", "bfloat16.enabled": "bfloat16", "fp16.enabled": "float16"}
 _SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_AS_WE_DO = {
-    "fp16.loss_scale": 0,
-    "gradient_predivide_factor": 1,
-    "optimizer.params.adam_w_mode": True,
-    "optimizer.params.bias_correction": True,
-    "scheduler.params.warmup_type": "linear",
-    "scheduler.params.warmup_min_lr": 0,
-    "scheduler.params.warmup_min_ratio": 0,
-    "scheduler.params.last_batch_iteration": -1,
-}
-"""Settings that are accepted at this one value."""
-_TUNING = re.compile(
-    r"""(?x) wall_clock_breakdown | memory_breakdown | dump_state | zero_allow_untested_optimizer
-    | zero_force_ds_cpu_optimizer | (flops_profiler | comms_logger | tensorboard | csv_monitor | timers | aio) \..*
-    | fp16\.(initial_scale_power | loss_scale_window | (consecutive_)?hysteresis | min_loss_scale)
-    | optimizer\.params\.(torch_adam | fused | foreach)
-    | zero_optimization\.( \w*bucket_size | overlap_comm | contiguous_gradients | allgather_partitions | reduce_scatter
-        | round_robin_gradients | sub_group_size | ignore_unused_parameters | stage3_\w+ )"""
-)
-_INSTEAD = {
-    "offload": "To save memory, use more pipeline_stages, offload_mlp_to_cpu or an 8-bit optimizer.",
-    "activation_checkpointing": "Use activation_checkpointing in the TOML file.",
-    "wandb": "Use [wandb] in the TOML file.",
-}
 
 
 def apply_deepspeed_file(
@@ -61,19 +26,19 @@ def apply_deepspeed_file(
 ) -> None:
     """Write the file's values over `values`, except for the keys in `keep`."""
     try:
-        settings = dict(_flatten(_read(path)))
+        settings = _settings(path)
     except UserError as error:
         findings.mistakes.append(("--deepspeed_config", str(error)))
         return
     refusals: list[str] = []
-    ours = {key: settings.pop(name) for name, key in _EQUALS.items() if name in settings}
+    ours = {key: settings.pop(name) for name, key in EQUALS.items() if name in settings}
     ours |= _dtype(settings, refusals) | _optimizer(settings, refusals)
     ours |= _scheduler(settings, refusals, lr=ours.get("optimizer.lr", _get(values, "optimizer.lr")))
     if "global_batch_size" in ours:
         _split_batch(ours, values, world_size, refusals)
     unused = _sort_out_the_rest(settings, refusals)
 
-    findings.mistakes.extend((str(path), refusal) for refusal in refusals)
+    findings.mistakes.extend((str(path), message) for message in refusals)
     if unused:
         findings.notice(f"{path}: not used, and of no effect on the result: {listed(unused)}.")
     for key, value in ours.items():
@@ -88,8 +53,27 @@ def apply_deepspeed_file(
                 findings.origins[key] = str(path)
 
 
+def _settings(path: Path) -> dict[str, Any]:
+    """By dotted name in its usual spelling, without the blocks that are switched off."""
+    settings: dict[str, Any] = {}
+    written: dict[str, str] = {}
+    for name, value in _flatten(_read(path)):
+        usual = usual_spelling(name)
+        if name == "zero_optimization" and isinstance(value, bool):  # The form from before there were stages.
+            value = int(value)
+        if usual in settings and settings[usual] != value:
+            raise UserError(f"{path}: {written[usual]} and {name} are one setting, with two values. Remove one.")
+        settings[usual], written[usual] = value, name
+    for name, value in list(settings.items()):
+        block, _, last = name.rpartition(".")
+        if (last == "enabled" and value is False) or (last == "device" and value == "none"):
+            _drop(settings, f"{block}.")
+    return settings
+
+
 def _read(path: Path) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        pairs = [(name, value) for name, value in pairs if not is_comment(name)]
         if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
             raise UserError(f"{path} sets {listed(repeated)} twice. Remove one.")
         return dict(pairs)
@@ -103,13 +87,12 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is cut off, or has a value that is too large or nested too deeply.") from error
     if not isinstance(document, dict) or not document:
         raise UserError(f"{path} must hold one JSON object, with at least one setting.")
+    if "compute_environment" in document or "deepspeed_config" in document:
+        raise UserError(f"{path} is a config of Accelerate. Give DeepSpeed's own JSON file, or set zero_stage.")
     return document
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted settings, without the blocks that are switched off."""
-    if table.get("enabled") is False or table.get("device") == "none":
-        return
     for name, value in table.items():
         if isinstance(value, dict) and prefix.count(".") < 2:
             yield from _flatten(value, f"{prefix}{name}.")
@@ -119,7 +102,7 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def _dtype(settings: dict[str, Any], refusals: list[str]) -> dict[str, Any]:
-    dtypes = {dtype for name, dtype in _DTYPES.items() if settings.get(name) is True and settings.pop(name)}
+    dtypes = {dtype for name, dtype in DTYPES.items() if settings.get(name) is True and settings.pop(name)}
     if len(dtypes) > 1:
         refusals.append("bf16 and fp16 are both enabled. Keep one.")
     return {"model_weight_dtype": dtypes.pop()} if len(dtypes) == 1 else {}
@@ -199,16 +182,10 @@ def _sort_out_the_rest(settings: dict[str, Any], refusals: list[str]) -> list[st
     """Refuse what would change the result or the memory, and return the names of the mere tuning."""
     unused = []
     for name, value in settings.items():
-        if name in _AS_WE_DO:
-            if value != _AS_WE_DO[name]:
-                refusals.append(f"{name} = {show(value)} is not supported. Only {show(_AS_WE_DO[name])} is.")
-        elif value is False or _TUNING.fullmatch(name):
+        if is_tuning(name, value):
             unused.append(name)
-        elif not name.endswith((".pin_memory", "warmup_num_steps")):
-            instead = next((f" {advice}" for word, advice in _INSTEAD.items() if word in name), "")
-            known = (other.rpartition(".")[2] for other in _EQUALS)
-            hint = instead or did_you_mean(name.rpartition(".")[2], known) or " Remove it."
-            refusals.append(f"{name} = {show(value)} is not supported.{hint}")
+        elif not name.endswith("warmup_num_steps") and (message := refusal(name, value)):
+            refusals.append(message)
     return unused
 
 
