@@ -1,30 +1,25 @@
 """The run's tokenizer, and what the data needs to know of the model."""
 
 import json
-import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import xxhash
 
 from lorapipe.config import Config
-from lorapipe.dataloader.axolotl import read_axolotl
-from lorapipe.dataloader.chat.named import template_text
+from lorapipe.dataloader.tokenizing.tekken import as_mistral_tokenizes, is_tekken
+from lorapipe.dataloader.tokenizing.template_choice import choose_template
 from lorapipe.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 
 def load_tokenizer(config: Config) -> Any:
     """Exports save this one, so it carries the added tokens and the chat template that are trained."""
-    from transformers import AutoTokenizer
-
     key, name = ("tokenizer", config.tokenizer) if config.tokenizer else ("model", config.model)
-    template = template_text(config.chat_template) if config.chat_template else _axolotl_template(config)
     revision = config.revision if name == config.model else None
     advice = "Set `tokenizer` to a folder or Hub id that has one."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=config.trust_remote_code)
+        tokenizer = _from_pretrained(name, revision, config.trust_remote_code)
     except Exception as error:  # The tokenizers library reports a damaged file as a bare Exception.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{key} = '{name}': no tokenizer can be loaded from there. {advice}\n{cause}") from error
@@ -32,17 +27,28 @@ def load_tokenizer(config: Config) -> Any:
         raise UserError(f"{key} = '{name}': the tokenizer's files are missing. {advice}")
     if config.add_tokens:
         tokenizer.add_tokens(list(config.add_tokens), special_tokens=True)
-    if template:
+    if template := choose_template(config, tokenizer.chat_template):
         tokenizer.chat_template = template
     return tokenizer
 
 
-def _axolotl_template(config: Config) -> str | None:
-    files = [read_axolotl(entry) for entry in config.datasets if entry.dataset_type == "axolotl"]
-    named = [source.chat_template for file in files for source in file.sources if source.chat_template]
-    if len(set(named)) > 1:
-        logger.warning("The Axolotl files name different chat templates. Exports will carry the first.")
-    return named[0] if named else None
+def _from_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    # With mistral_common installed, Transformers would take its backend, which has no offsets and no Jinja template.
+    load = partial(
+        AutoTokenizer.from_pretrained,
+        name,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        mistral_format=False,
+    )
+    # Transformers would mend any large tokenizer of a model that descends from Mistral's, even one that was replaced.
+    tokenizer = load(fix_mistral_regex=False)
+    if is_tekken(tokenizer):
+        tokenizer = as_mistral_tokenizes(tokenizer, partial(load, fix_mistral_regex=True), name, revision)
+    tokenizer.init_kwargs.pop("fix_mistral_regex", None)  # Exports would record it as the tokenizer's own setting.
+    return tokenizer
 
 
 @dataclass(frozen=True)
