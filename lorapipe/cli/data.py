@@ -2,14 +2,19 @@
 
 import argparse
 import json
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorapipe.cli.imports import without_garbage_collection
 from lorapipe.cli.options import add_config_arguments
 from lorapipe.errors import UserError
 
 if TYPE_CHECKING:
-    from lorapipe.dataloader import RowSet
+    from lorapipe.config import Config
+    from lorapipe.dataloader import PipelineDataLoader, PreparedData, RowSet
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,23 +33,40 @@ def run(args: argparse.Namespace) -> int:
     if args.dump and args.dump.resolve() in [path.resolve() for path in inputs]:
         raise UserError(f"--dump {args.dump} would overwrite an input of this run. Name another file.")
 
-    from lorapipe.dataloader import PipelineDataLoader, load_tokenizer, prepare_data, print_audit, print_samples
+    from lorapipe.dataloader import load_tokenizer, prepare_data, print_audit, print_samples
     from lorapipe.distributed.ranks import Ranks
 
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, Ranks(), check_objective=False)
-    loader = PipelineDataLoader(
-        data.train,
-        config,
-        micro_batches_per_step=config.micro_batches_per_step(replicas=1),
-        packed=config.sample_packing,
-        share_prefixes=config.share_prefixes,
-    )
     if args.dump:
         _dump(data.train, args.dump)
-    print_audit(data, loader)
+    print_audit(data, _loader(config, data, len(tokenizer)))
     print_samples(data, tokenizer, args.debug_dataset)
     return 0
+
+
+def _loader(config: "Config", data: "PreparedData", tokenizer_size: int) -> "PipelineDataLoader":
+    """That of a run on one replica. Whether rows are packed, and share prefixes, is for the model to say."""
+    with without_garbage_collection():
+        import torch
+
+        from lorapipe.dataloader import PipelineDataLoader
+        from lorapipe.distributed.logging_setup import muted
+        from lorapipe.models import open_model
+        from lorapipe.planner import make_loader
+
+    micro_batches = config.micro_batches_per_step(replicas=1)
+    try:
+        with muted():  # What it has to say of weights and kernels is not about the data.
+            model = open_model(
+                config, torch.device("meta"), tokenizer_size=tokenizer_size, longest_sequence=data.longest_sequence
+            )
+    except UserError as error:
+        logger.warning("Training would stop, so the batches below are only those of padded rows: %s", error)
+        return PipelineDataLoader(data.train, config, micro_batches_per_step=micro_batches, packed=False)
+    if config.sample_packing and not model.packs_rows:
+        logger.info("This model cannot take packed rows, so its micro-batches are padded.")
+    return make_loader(config, model, data.train, micro_batches)
 
 
 def _dump(rows: "RowSet", path: Path) -> None:
