@@ -40,7 +40,19 @@ def test_a_slip_gets_its_hint(typed, meant):
 def test_another_name_gets_none():
     methods = ["grpo", "ppo", "ipo", "cpo", "kto", "dapo", "gspo", "simpo", "rloo", "sft"]
     modules = ["k_proj", "c_proj", "qkv_proj", "in_proj", "gate_up_proj"]
-    others = ["llama2", "llama4", "float64", "chat", "chatglm4", "best", "valid.jsonl", "part2.csv", "ipo.toml", "", "."]
+    others = [
+        "llama2",
+        "llama4",
+        "float64",
+        "chat",
+        "chatglm4",
+        "best",
+        "valid.jsonl",
+        "part2.csv",
+        "ipo.toml",
+        "",
+        ".",
+    ]
     assert {word: hint for word in methods + modules + others if (hint := did_you_mean(word, WORDS))} == {}
 
 

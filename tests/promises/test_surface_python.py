@@ -87,6 +87,7 @@ def test_version():
 
 def test_main_returns_the_exit_status(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # The Hub has no such model.
     argv = ("init", "--model", "owner/model", "--data", "owner/data")
     monkeypatch.setattr(sys, "argv", ["lorapipe", *argv])
     assert main() == 0
