@@ -57,7 +57,7 @@ def test_settings_become_our_keys(load, write, caplog, settings, expected):
 def test_auto_is_unset(load, write):
     settings = {
         "train_batch_size": "auto",
-        "gradient_clipping": "auto",
+        "gradient_clipping": " Auto",
         "bf16": {"enabled": "auto"},
         "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}},
         "scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": "auto", "warmup_num_steps": "auto"}},
@@ -142,6 +142,8 @@ def test_what_only_tunes_speed_changes_no_key(load, write, caplog, settings, nam
         ('{\n"a": 1,\n"b" 2}', "line 3"),
         ('{"steps_per_print": 1, "steps_per_print": 2}', "steps_per_print twice"),
         ('{"steps_per_print": 1 /* ', "ds.json"),
+        ('```json\n{"steps_per_print": 1}\n```', "line 1: this is a Markdown fence"),
+        ({"train_batch_size": "many"}, "ds.json, train_batch_size: "),
         ("[]", "one JSON object"),
         ("", "at least one setting"),
     ],

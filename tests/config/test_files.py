@@ -178,3 +178,10 @@ def test_a_missing_file_is_named(mistakes, folder, override, words):
     (folder / "half.bin").touch()
     (found,) = mistakes("", override)
     assert words in found
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("caf\xe9", "cafe\u0301"), ("cafe\u0301", "caf\xe9")])
+def test_a_name_is_found_however_its_accents_are_encoded(load, folder, stored, typed):
+    (folder / f"{stored}.jsonl").touch()
+    path = load("", f"datasets.0.dataset_path={typed}.jsonl").datasets[0].dataset_path
+    assert (folder / f"{stored}.jsonl").samefile(path)

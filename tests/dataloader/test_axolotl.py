@@ -114,6 +114,8 @@ def test_what_is_not_supported_is_refused_by_name(space, dataset, message):
         ("val_set_size: 0,05", "val_set_size: '0,05' cannot be read"),
         ("datasets: [{path: b.jsonl}]", "line 4: datasets is set twice"),
         ("  type: alpaca", "line 4: type is set twice"),
+        ("```", "line 4: this is a Markdown fence"),
+        ("\xa0\xa0field_messages: talk", "no-break space"),
         ("\tsplit: train", "line 4: .*not tabs"),
     ],
 )

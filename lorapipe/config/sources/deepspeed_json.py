@@ -15,7 +15,7 @@ import hjson
 from lorapipe.config.findings import Findings, listed, show
 from lorapipe.config.sources.deepspeed_names import DTYPES, EQUALS, is_comment, is_tuning, refusal, usual_spelling
 from lorapipe.config.sources.overrides import put
-from lorapipe.config.sources.toml_file import read_text
+from lorapipe.config.sources.toml_file import pasting_fault, read_text
 from lorapipe.errors import UserError
 
 _SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
@@ -41,6 +41,7 @@ def apply_deepspeed_file(
     findings.mistakes.extend((str(path), message) for message in refusals)
     if unused:
         findings.notice(f"{path}: not used, and of no effect on the result: {listed(unused)}.")
+    renamed = {key: name for name, key in EQUALS.items() if key != name}
     for key, value in ours.items():
         before = _get(values, key)
         if before is not None and str(before) != str(value) and before != value:
@@ -50,7 +51,7 @@ def apply_deepspeed_file(
             # When the TOML file's table is no table, that is named as a mistake of its own.
             with contextlib.suppress(ValueError):
                 put(values, key.split("."), value)
-                findings.origins[key] = str(path)
+                findings.origins[key] = f"{path}, {renamed[key]}" if key in renamed else str(path)
 
 
 def _settings(path: Path) -> dict[str, Any]:
@@ -78,11 +79,13 @@ def _read(path: Path) -> dict[str, Any]:
             raise UserError(f"{path} sets {listed(repeated)} twice. Remove one.")
         return dict(pairs)
 
+    text = read_text(path)
     try:
         # DeepSpeed's own parser, which allows comments and trailing commas.
-        document = hjson.loads(read_text(path), object_pairs_hook=without_repeats)
+        document = hjson.loads(text, object_pairs_hook=without_repeats)
     except hjson.HjsonDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}.") from error
+        cause = pasting_fault(text) or f"line {error.lineno}: this is not JSON: {error.msg}."
+        raise UserError(f"{path}, {cause}") from error
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
         raise UserError(f"{path} is cut off, or has a value that is too large or nested too deeply.") from error
     if not isinstance(document, dict) or not document:
@@ -96,8 +99,11 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
     for name, value in table.items():
         if isinstance(value, dict) and prefix.count(".") < 2:
             yield from _flatten(value, f"{prefix}{name}.")
-        # An "auto" warm-up length is the TOML file's, whereas none at all is DeepSpeed's default.
-        elif value is not None and (value != "auto" or name == "warmup_num_steps"):
+        elif isinstance(value, str) and value.strip().lower() == "auto":
+            # An "auto" warm-up length is the TOML file's, whereas none at all is DeepSpeed's default.
+            if name == "warmup_num_steps":
+                yield prefix + name, "auto"
+        elif value is not None:
             yield prefix + name, value
 
 

@@ -6,6 +6,8 @@
 import glob
 import os
 import re
+import sys
+import unicodedata
 from collections.abc import Callable, Sequence
 from os.path import abspath, exists, expanduser
 from pathlib import Path
@@ -133,7 +135,15 @@ def _candidates(typed: str, folders: Sequence[Path]) -> list[Path]:
         raise UserError("the path is empty.")
     if re.search(r"[\x00-\x1f]", typed):
         raise UserError("in double quotes a backslash begins an escape. Put a Windows path in single quotes, or use /.")
-    return [Path(abspath(folder / expanduser(typed))) for folder in folders]
+    try:
+        os.fsencode(typed)
+    except UnicodeEncodeError:
+        raise UserError(
+            f"file names are {sys.getfilesystemencoding()} in this locale, which cannot spell it. Set PYTHONUTF8=1."
+        ) from None
+    # macOS stores an accent apart from its letter, so a name that looks the same may have other characters.
+    spellings = dict.fromkeys([typed, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed)])
+    return [Path(abspath(folder / expanduser(spelling))) for spelling in spellings for folder in folders]
 
 
 def _not_found(what: str, typed: str, folders: Sequence[Path]) -> UserError:

@@ -21,6 +21,7 @@ MAX_NESTING = 32
 _IN_STRING = "\0"
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _SMART_QUOTES = re.compile("[\u2018-\u201f\u00ab\u00bb]")
+_FENCE = "this is a Markdown fence, copied with the config. Remove it, and the one at the end."
 _NAME = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
 _KEY = rf"{_NAME}(?:\s*\.\s*{_NAME})*"
 _HEADER = re.compile(rf"\s*(\[\[?)\s*({_KEY})\s*\]\]?\s*(?:#.*)?$")
@@ -59,6 +60,16 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise UserError(f"{path}: this is not a text file. Is it the right one?")
     return text
+
+
+def pasting_fault(text: str) -> str | None:
+    """Why JSON or YAML that was copied from a page or a chat may fail to parse, with the line."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.lstrip().startswith("```"):
+            return f"line {number}: {_FENCE}"
+        if re.search(r"(^\s*|:)\xa0", line):
+            return f"line {number}: this has a no-break space. Type the line again."
+    return None
 
 
 def parse_toml(text: str, findings: Findings) -> dict[str, Any]:
@@ -157,7 +168,7 @@ def _cause(line: str, error: ValueError) -> str:
     if "Unclosed" in reason and not bare.lstrip().startswith("{"):
         return "a comma or a closing bracket is missing, here or just above. An inline { table } takes one line."
     if bare.lstrip().startswith("```"):
-        return "this is a Markdown fence, copied with the config. Remove it, and the one at the end."
+        return _FENCE
     if bare.lstrip().startswith((";", "//")):
         return "a comment begins with #."
     if match := _ASSIGNMENT.match(line):

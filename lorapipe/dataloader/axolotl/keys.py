@@ -152,6 +152,8 @@ class TopLevel(_Keys):
     def refuse_slips(self) -> None:
         """Most keys up here are for Axolotl's trainer. One that is meant for the data must not pass for such a key."""
         for key in self.model_extra or ():
+            if key != key.strip():
+                raise UserError(f"the key {excerpt(key)} has a no-break space around it. Type the line again.")
             if key in Dataset.model_fields and key not in ("name", "trust_remote_code"):
                 raise UserError(f"{key} belongs to a dataset. Indent it like that dataset's `path`.")
             if hint := did_you_mean(key, type(self).model_fields):

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorapipe.config.schema.data import DatasetEntry
+from lorapipe.config.sources.paths import find_local_data
 from lorapipe.dataloader.axolotl.keys import ELSEWHERE, Dataset, TopLevel
 from lorapipe.dataloader.axolotl.yaml_file import read_yaml
 from lorapipe.dataloader.chat.named import FAMILIES, NAMES, template_text
 from lorapipe.dataloader.examples import excerpt, printable
-from lorapipe.dataloader.readers.files import find_files
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
 
@@ -140,5 +140,7 @@ def _template(keys: Dataset | TopLevel, folder: Path) -> str | None:
 
 def _resolve(path: str, folder: Path) -> str:
     """Against the working directory, then the YAML file's folder. What neither has may be a Hub id."""
-    candidates = (Path(path).expanduser(), folder / path)
-    return next((str(place) for place in candidates if place.exists() or find_files(str(place))), path)
+    try:
+        return find_local_data(path, [Path.cwd(), folder])
+    except UserError:  # Whoever opens it says what is missing.
+        return path

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from lorapipe.config.sources.toml_file import read_text
+from lorapipe.config.sources.toml_file import pasting_fault, read_text
 from lorapipe.errors import UserError
 
 
@@ -30,7 +30,7 @@ def read_yaml(path: Path, keys_read: Collection[str]) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         has_tab = "\t" in "".join(text.split("\n")[line - 1 : line])
         cause = "YAML takes spaces, not tabs" if has_tab else ", ".join(filter(None, (error.context, error.problem)))
-        raise UserError(f"{path}, line {line}: not valid YAML: {cause}.") from None
+        raise UserError(f"{path}, {pasting_fault(text) or f'line {line}: not valid YAML: {cause}.'}") from None
     except (yaml.YAMLError, RecursionError, KeyError) as error:
         raise UserError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
     return document
