@@ -142,5 +142,7 @@ def _resolve(path: str, folder: Path) -> str:
     """Against the working directory, then the YAML file's folder. What neither has may be a Hub id."""
     try:
         return find_local_data(path, [Path.cwd(), folder])
-    except UserError:  # Whoever opens it says what is missing.
-        return path
+    except UserError as error:
+        if path.isascii():  # It may be on the Hub. If not, the reader says so.
+            return path
+        raise UserError(f"{excerpt(path, 200)}: {error}") from None
