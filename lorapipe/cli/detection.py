@@ -15,9 +15,9 @@ from lorapipe.core.pretrained import read_model_config
 from lorapipe.dataloader import load_tokenizer
 from lorapipe.dataloader.axolotl import read_axolotl
 from lorapipe.dataloader.examples import BadRowError, Conversation, Document, Example, Tokens, printable
+from lorapipe.dataloader.formats import RowFormatReader
 from lorapipe.dataloader.readers import Reader
 from lorapipe.dataloader.source import Source
-from lorapipe.dataloader.tokenizing.row_formats import RowFormatReader
 from lorapipe.errors import UserError, did_you_mean
 from lorapipe.models import check_model
 
@@ -112,7 +112,7 @@ def _sample(source: Source) -> DataFacts:
         raise UserError(faults[0] if faults else "it holds no rows.")
     if faults:
         logger.warning("Mend this before training: %s", faults[0])
-    parts = [example[0] for example in examples]
+    parts = [example[0] for example in examples if example]
     conversations = [part for part in parts if isinstance(part, Conversation)]
     documents = [part.text for part in parts if isinstance(part, Document)]
     is_short_text = sum(map(len, documents)) < _SHORT_TEXT_CHARACTERS

@@ -102,10 +102,6 @@ def test_what_is_not_supported_is_refused_by_name(space, dataset, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("default_system_message: Be brief.", "'default_system_message' is not supported"),
-        ("chat_template_kwargs: {enable_thinking: false}", "'chat_template_kwargs' is not supported"),
-        ("dataset_exact_deduplication: true", "'dataset_exact_deduplication' is not supported"),
-        ("reward_model: true", "no reward models"),
         ("train_on_eos: all", "train_on_eos: 'all'"),
         ("roles_to_train: [user]", "roles_to_train"),
         ("field_messages: talk", "belongs to a dataset"),
@@ -126,6 +122,11 @@ def test_a_line_that_would_change_what_is_trained_is_not_passed_over(space, text
 
 def read(space, text, **keys):
     return read_axolotl(DatasetEntry(dataset_path=str(space.write("data.yml", text)), **keys))
+
+
+def test_a_key_whose_job_is_done_elsewhere_is_named_with_what_does_it(space):
+    file = read(space, "default_system_message: Be brief.\ndatasets: [{path: a.jsonl, type: chat_template}]")
+    assert file.unused_keys == ("default_system_message (use a `system` column)",)
 
 
 def test_values_keep_their_meaning(space):

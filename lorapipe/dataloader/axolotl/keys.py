@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from lorapipe.dataloader.examples import excerpt, printable
+from lorapipe.dataloader.formats.flags import DETAIL_NAMES, TRAINED_IF
+from lorapipe.dataloader.formats.table import REASONING_NAMES
 from lorapipe.errors import UserError, did_you_mean
 
 TYPES = {
@@ -17,30 +19,22 @@ TYPES = {
     "chat_template.argilla_chat": "preference",
     None: "pretokenized",
 }
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _STOP_TOKENS = "The stop token of each trained reply is trained, and no other."
 _RENAME = "Rename that field in the data, or remove the key."
 _ALWAYS_SO = {
     "train_on_eos": (("turn",), _STOP_TOKENS),
     "train_on_eot": (("turn",), _STOP_TOKENS),
-    "message_field_training": (("weight", "train", "training", "trainable", "loss"), _RENAME),
-    "message_field_training_detail": (("train_detail", "train_details"), _RENAME),
-    "field_thinking": (_REASONING_FIELDS, _RENAME),
-    "template_thinking_key": (_REASONING_FIELDS, "Have the template read reasoning_content."),
+    "message_field_training": (tuple(key for key, meaning in TRAINED_IF.items() if meaning), _RENAME),
+    "message_field_training_detail": (DETAIL_NAMES, _RENAME),
+    "field_thinking": (REASONING_NAMES, _RENAME),
+    "template_thinking_key": (("reasoning_content", "thinking"), "Have the template read reasoning_content."),
 }
 """Keys that are accepted at the values that lorapipe follows anyway, and what to do about other values."""
 _INSTEAD = {
     "shards": "For a part of the rows, set max_rows or subsample in [[datasets]].",
     "shards_idx": "For a part of the rows, set max_rows or subsample in [[datasets]].",
-    "dataset_shard_num": "For a part of the rows, set max_rows or subsample in [[datasets]].",
     "drop_system_message": "Remove the system messages from the data, or use a template that leaves them out.",
     "split_thinking": "Move the reasoning to each reply's reasoning_content.",
-    "default_system_message": "Give the rows a `system` column, or write it into a .jinja template.",
-    "chat_template_kwargs": "Set those variables at the top of a .jinja template.",
-    "dataset_exact_deduplication": "Remove the repeated rows from the data.",
-    "pretraining_dataset": "Give that dataset a [[datasets]] entry of its own.",
-    "reward_model": "lorapipe trains no reward models.",
-    "process_reward_model": "lorapipe trains no reward models.",
 }
 """Keys that change what is trained, and are refused unless they are switched off."""
 ELSEWHERE = {
@@ -51,8 +45,13 @@ ELSEWHERE = {
     "tokens": "add_tokens",
     "special_tokens": "a tokenizer that has them",
     "added_tokens_overrides": "a tokenizer that has them",
+    "default_system_message": "a `system` column",
+    "chat_template_kwargs": "a column of that name",
+    "dataset_exact_deduplication": "data without repeated rows",
+    "dataset_shard_num": "max_rows or subsample in [[datasets]]",
+    "pretraining_dataset": "a [[datasets]] entry of its own",
 }
-"""Top-level keys whose job is the TOML file's."""
+"""Top-level keys whose job is done elsewhere. A warning says where."""
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -134,7 +133,7 @@ class Dataset(_Keys):
         for key, name in self.message_property_mappings.items():
             if key in ("role", "content"):
                 columns[key] = name
-            elif name != key and not {key, name} <= {*_REASONING_FIELDS}:
+            elif name != key and not {key, name} <= {*REASONING_NAMES}:
                 raise UserError(f"message_property_mappings may rename `role` and `content`, and not {excerpt(key)}.")
         return {key: name for key, name in columns.items() if name}
 

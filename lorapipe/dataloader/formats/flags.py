@@ -10,12 +10,13 @@ from lorapipe.dataloader.formats.fields import Fields, from_json, is_blank
 
 FACTORS = frozenset({"weight", "loss_scale", "sample_weight", "example_weight"})
 """They multiply a loss, so 1 does not ask for a question to be trained."""
-_TRAINED_IF = {
-    **dict.fromkeys(FACTORS, True),
+TRAINED_IF = {
+    **dict.fromkeys(sorted(FACTORS), True),
     **dict.fromkeys(("train", "training", "trainable", "is_trainable", "should_train", "do_train", "learn"), True),
     **dict.fromkeys(("loss", "loss_weight", "loss_mask", "step_loss_mask", "has_loss", "compute_loss"), True),
     **dict.fromkeys(("masked", "is_masked", "no_loss", "skip_loss", "ignore_loss"), False),
 }
+DETAIL_NAMES = ("train_detail", "train_details")
 _ROLES = {
     "media": r"(image|img|picture|photo|video|audio|attachment)s?(_?(url|path|file|bytes|base64|data|\d+)s?)?"
     r"|pixel_values",
@@ -33,18 +34,18 @@ _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 def take_flag(fields: Fields) -> bool | None:
     """Whether the flags among these fields have it trained, or None if there are none."""
     said = set()
-    for key in [key for key in fields.left if key in _TRAINED_IF]:
+    for key in [key for key in fields.left if key in TRAINED_IF]:
         if not is_blank(value := fields.peek(key)):
             if (number := _number(value)) not in (0, 1):
                 raise _refusal(fields, key, "its value must be 0 or 1, or false or true")
-            said.add(bool(number) == _TRAINED_IF[key])
+            said.add(bool(number) == TRAINED_IF[key])
         fields.take(key)
     return all(said) if said else None
 
 
 def take_masked_spans(fields: Fields, text: str) -> list[Span] | None:
     """What Axolotl's `train_detail` leaves untrained: all but the ranges with `train`, whose ends are inclusive."""
-    details = from_json(fields.take("train_detail", "train_details"), "'train_detail'")
+    details = from_json(fields.take(*DETAIL_NAMES), "'train_detail'")
     if not details:
         return None
     trained = []
