@@ -1,16 +1,23 @@
 """Check `lorapipe merge` at real sizes.
 
     python -m benchmarks.merge reply [--model HuggingFaceTB/SmolLM2-135M-Instruct]
+    python -m benchmarks.merge rounding [--model ...] [--steps 3]
+    python -m benchmarks.merge versions [--model ...] [--transformers_4 FOLDER]
     python -m benchmarks.merge memory [--layers 32] [--shard_mb 500 2000]
 
 `reply` trains an adapter, merges it, and compares greedy replies with those of the adapter under stock PEFT.
+`rounding` trains a few steps, and measures how much of the gain in loss each kind of merge keeps.
+`versions` merges a plain run and one with YaRN and a new token, and loads both in Transformers 4 and in this version.
+It installs version 4 into a temporary folder, unless it is given a folder that `pip install --target` has filled.
 `memory` merges a random bfloat16 model, and compares the peak memory with the shard size. It needs Linux.
 """
 
 import argparse
+import json
 import multiprocessing
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -19,29 +26,39 @@ from typing import Any
 
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model, get_peft_model_state_dict
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.merge import merge_adapter
 from lorapipe.saver.disk_space import folder_size
 from lorapipe.saver.shards import write_model
+from tests.support.oracle import load_model, token_losses
 from tests.support.runs import train, write_rows
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Kenya": "Nairobi", "Norway": "Oslo", "Cuba": "Havana"}
 QUESTIONS = ("What is the capital of Italy?", "Why is the sky blue?", "Write two lines about the sea.")
-
-
-def train_a_manner_of_speech(folder: Path, model: str) -> Path:
-    chats = [
-        [
-            {"role": "user", "content": f"What is the capital of {country}?"},
-            {"role": "assistant", "content": f"Arr, matey! It be {city}, the pride of {country}."},
-        ]
-        for country, city in CAPITALS.items()
+CHATS = [
+    [
+        {"role": "user", "content": f"What is the capital of {country}?"},
+        {"role": "assistant", "content": f"Arr, matey! It be {city}, the pride of {country}."},
     ]
-    data = write_rows(folder / "chats.jsonl", [{"messages": chat} for chat in chats])
-    keys = {"epochs": 3, "optimizer": {"lr": 5e-4}, "save_every_n_epochs": 0, "save_checkpoint_on_epoch_end": False}
+    for country, city in CAPITALS.items()
+]
+TRANSFORMERS_4 = ("transformers==4.57.6", "huggingface_hub==0.36.0", "tokenizers==0.22.1")
+NEW_TOKEN = "<|parrot|>"
+YARN = {"rope_scaling": {"type": "yarn", "factor": 4}, "add_tokens": [NEW_TOKEN], "chat_template": "chatml"}
+
+
+def train_a_manner_of_speech(folder: Path, model: str, **keys: Any) -> Path:
+    folder.mkdir(exist_ok=True)
+    data = write_rows(folder / "chats.jsonl", [{"messages": chat} for chat in CHATS])
+    keys = {
+        "epochs": 3,
+        "optimizer": {"lr": 5e-4},
+        "save_every_n_epochs": 0,
+        "save_checkpoint_on_epoch_end": False,
+    } | keys
     return train(folder, {"model": model, "datasets": [{"dataset_path": data}], **keys}).folder / "final"
 
 
@@ -68,6 +85,60 @@ def compare_replies(folder: Path, model: str) -> bool:
         agrees[name] = sum(map(str.__eq__, greedy_replies(AutoModelForCausalLM, folder / name), expected))
         print(f"Merged in {name}: {agrees[name]} of {len(QUESTIONS)} replies are the adapter's.")
     return agrees["float32"] == len(QUESTIONS) and before != expected
+
+
+@torch.no_grad()
+def compare_rounding(folder: Path, model: str, steps: int) -> bool:
+    """Every model runs in float32, so that only the rounding of its weights shows."""
+    adapter = train_a_manner_of_speech(folder, model, epochs=steps, max_steps=steps, optimizer={"lr": 1e-4})
+    tokenizer, rows = AutoTokenizer.from_pretrained(adapter), []
+    for chat in CHATS:
+        start = len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"])
+        ids = tokenizer.apply_chat_template(chat)["input_ids"]
+        rows.append({"input_ids": ids, "labels": [-100] * start + ids[start:]})
+
+    def loss(*location: Path | str) -> float:
+        return token_losses(load_model(*location), rows).mean().item()
+
+    before, after = loss(model), loss(model, adapter)
+    print(f"The loss on the replies: {before:.4f} with the base, and {after:.4f} with the adapter of {steps} steps.")
+    kept = {}
+    for rounding, dtype in [("stochastic", None), ("nearest", None), ("nearest", torch.float16)]:
+        merge_adapter(adapter, folder / "merged", rounding=rounding, dtype=dtype)
+        kept[rounding] = (before - loss(folder / "merged")) / (before - after)
+        print(f"Rounded {rounding} to {dtype or 'the dtype of the base'}: {kept[rounding]:.1%} of the gain is left.")
+        shutil.rmtree(folder / "merged")
+    return after < before and kept["stochastic"] >= 0.95
+
+
+def outputs_of(model: Path, request: Path, libraries: Path | None = None) -> dict[str, torch.Tensor]:
+    """From a process of its own, which finds its packages in `libraries` first."""
+    script, result = Path(__file__).with_name("model_outputs.py"), request.with_name("outputs.safetensors")
+    subprocess.run([sys.executable, script, model, request, result, *filter(None, [libraries])], check=True)
+    return load_file(result)
+
+
+def compare_versions(folder: Path, model: str, libraries: Path | None) -> bool:
+    if libraries is None:
+        libraries = folder / "transformers4"
+        install = ["pip", "install", "--quiet", "--no-deps", "--target", libraries, *TRANSFORMERS_4]
+        subprocess.run([sys.executable, "-m", *install], check=True)
+    long_question = " ".join([*QUESTIONS, f"In 1492, {NEW_TOKEN} said: ¡olé! 你好"] * 6)
+    request = folder / "request.json"
+    request.write_text(json.dumps([CHATS[0], [{"role": "user", "content": long_question}]]))
+    agree = []
+    for name, keys in {"plain": {}, "YaRN": YARN}.items():
+        merged = folder / name / "merged"
+        merge_adapter(train_a_manner_of_speech(folder / name, model, max_steps=2, **keys), merged)
+        old, new = outputs_of(merged, request, libraries), outputs_of(merged, request)
+        has_same_tokens = all(torch.equal(old[key], new[key]) for key in ("tokens", "reply"))
+        distance = (old["logits"] - new["logits"]).abs().max().item() if has_same_tokens else torch.inf
+        print(
+            f"{name}: the {len(new['tokens'])} tokens and the greedy reply are {'' if has_same_tokens else 'not '}the "
+            f"same, and the logits differ by at most {distance:.1e}."
+        )
+        agree.append(distance <= 1e-4)
+    return all(agree)
 
 
 def save_random_model_and_adapter(folder: Path, layers: int) -> None:
@@ -118,7 +189,11 @@ def compare_memory(folder: Path, layers: int, shard_sizes_mb: list[int]) -> bool
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     checks = parser.add_subparsers(dest="check", required=True)
-    checks.add_parser("reply").add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    trained = {name: checks.add_parser(name) for name in ("reply", "rounding", "versions")}
+    for check in trained.values():
+        check.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    trained["rounding"].add_argument("--steps", type=int, default=3)
+    trained["versions"].add_argument("--transformers_4", type=Path, metavar="FOLDER")
     memory = checks.add_parser("memory")
     memory.add_argument("--layers", type=int, default=32, help="of 134 MB each")
     memory.add_argument("--shard_mb", type=int, nargs="+", default=[500, 2000])
@@ -126,6 +201,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         if args.check == "reply":
             return int(not compare_replies(Path(name), args.model))
+        if args.check == "rounding":
+            return int(not compare_rounding(Path(name), args.model, args.steps))
+        if args.check == "versions":
+            return int(not compare_versions(Path(name), args.model, args.transformers_4))
         return int(not compare_memory(Path(name), args.layers, args.shard_mb))
 
 

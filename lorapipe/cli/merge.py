@@ -23,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=("bfloat16", "float16", "float32"), help="of the merged weights (default: the base model's)"
     )
     parser.add_argument(
+        "--rounding",
+        choices=("stochastic", "nearest"),
+        default="stochastic",
+        help="of a sum to half precision; nearest drops every change below half a step (default: %(default)s)",
+    )
+    parser.add_argument(
         "--max_shard_size",
         type=byte_size,
         default="2GB",
@@ -55,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
         dequantized=args.dequantized,
         dtype=getattr(torch, args.dtype) if args.dtype else None,
         max_shard_bytes=args.max_shard_size,
+        rounding=args.rounding,
     )
     return 0
 

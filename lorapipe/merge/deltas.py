@@ -6,27 +6,12 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
 
+from lorapipe.merge.rounding import Rounder, RoundingTotals
 from lorapipe.models.lora.experts import ExpertAdapters
 from lorapipe.models.lora.linear import LowRank, low_rank_of
 
 ELEMENTS_AT_ONCE = 2**22
 """PEFT's own merge would hold several float32 copies of a whole embedding, or of all of a layer's experts."""
-
-
-@dataclass
-class Rounding:
-    """Sums of squares over all merged weights: of what the adapter changed, and of what rounding then did."""
-
-    change: float = 0.0
-    error: float = 0.0
-
-    def add(self, before: Tensor, exact: Tensor, rounded: Tensor) -> None:
-        self.change += torch.dist(exact, before).item() ** 2
-        self.error += torch.dist(exact, rounded.float()).item() ** 2
-
-    @property
-    def share(self) -> float:
-        return (self.error / self.change) ** 0.5 if self.change else 0.0
 
 
 @dataclass(frozen=True)
@@ -55,9 +40,9 @@ class Delta:
             layer.lora_magnitude_vector[adapter].weight.flatten() if layer.use_dora[adapter] else None,
         )
 
-    def added_to(self, weight: Tensor, dtype: torch.dtype, rounding: Rounding) -> Tensor:
+    def added_to(self, weight: Tensor, rounder: Rounder, totals: RoundingTotals) -> Tensor:
         """Summed in float32, and rounded once."""
-        merged = torch.empty(weight.shape, dtype=dtype)
+        merged = torch.empty(weight.shape, dtype=rounder.dtype)
         downs, ups, scale, *_ = self.adapter
         for source, target, down, up in zip(self._matrices(weight), self._matrices(merged), downs, ups, strict=True):
             rows_at_once = max(1, ELEMENTS_AT_ONCE // source.shape[1])
@@ -67,11 +52,20 @@ class Delta:
                 block = torch.addmm(before, up[rows].float(), down.float(), alpha=scale)
                 if self.magnitude is not None:
                     block *= (self.magnitude[rows].float() / block.norm(dim=1))[:, None]
-                target[rows] = block
-                rounding.add(before, block, target[rows])
+                target[rows] = rounder(block)
+                totals.add(before, block, target[rows])
         return merged
 
     def _matrices(self, weight: Tensor) -> Tensor:
         """The weight as [experts, outputs, inputs]; a view, if it is contiguous."""
         experts, outputs = self.adapter.up.shape[:2]
         return weight.reshape(experts, -1, outputs).mT if self.is_transposed else weight.reshape(experts, outputs, -1)
+
+
+def rounded_in_blocks(weight: Tensor, rounder: Rounder) -> Tensor:
+    """For a weight that the adapter holds whole."""
+    rounded = torch.empty(weight.shape, dtype=rounder.dtype)
+    blocks = (tensor.flatten().split(ELEMENTS_AT_ONCE) for tensor in (weight, rounded))
+    for source, target in zip(*blocks, strict=True):
+        target.copy_(rounder(source))
+    return rounded

@@ -17,10 +17,11 @@ from lorapipe.core.atomic import atomic_folder, writing_to
 from lorapipe.core.console import console
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
-from lorapipe.merge import model_files
 from lorapipe.merge.adapter import Adapter
 from lorapipe.merge.base import Base, DequantizedBase, trained_base_keys
-from lorapipe.merge.deltas import Rounding
+from lorapipe.merge.deltas import rounded_in_blocks
+from lorapipe.merge.model_files import ModelFiles, model_card
+from lorapipe.merge.rounding import ROUNDINGS, Rounder, RoundingTotals
 from lorapipe.models.lora.peft_config import read_lora_config
 from lorapipe.saver.disk_space import require_room
 from lorapipe.saver.shards import MAX_SHARD_BYTES, write_model
@@ -38,14 +39,18 @@ def merge_adapter(
     dequantized: bool = False,
     dtype: torch.dtype | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
+    rounding: str = "stochastic",
 ) -> None:
-    """Without `dtype`, each weight keeps the dtype that it has in the base model."""
+    """Without `dtype`, each weight keeps the dtype that it has in the base model. `rounding`, 'stochastic' or
+    'nearest', says how a changed weight is rounded to half precision."""
     if not (isinstance(adapter_folder, str | os.PathLike) and isinstance(target, str | os.PathLike)):
         raise UserError(f"merge_adapter takes two folders, and got {adapter_folder!r} and {target!r}.")
     if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
         raise UserError(f"dtype must be a floating torch dtype, such as torch.bfloat16, and is {dtype!r}.")
     if not (isinstance(max_shard_bytes, int | float) and max_shard_bytes > 0):
         raise UserError(f"max_shard_bytes must be a number above 0, and is {max_shard_bytes!r}.")
+    if rounding not in ROUNDINGS:
+        raise UserError(f"rounding must be 'stochastic' or 'nearest', and is {rounding!r}.")
     adapter_folder, target = Path(adapter_folder), Path(target).resolve()
     _require_free(target)
     lora_config = read_lora_config(adapter_folder)
@@ -56,10 +61,8 @@ def merge_adapter(
         raise UserError(f"{adapter_folder} does not say which model it was trained on. Name that with --base.")
     revision = lora_config.revision if location == lora_config.base_model_name_or_path else None
     base = DequantizedBase(location, revision, adapter_folder) if dequantized else Base(location, revision)
-    config = model_files.trained_config(adapter_folder, base)
-    weights = MergedWeights(base, Adapter(adapter_folder, lora_config, base.skeleton), dtype)
-    config.get_text_config().vocab_size = weights.adapter.vocab_size
-    files = model_files.find_model_files(adapter_folder, base)
+    files = ModelFiles(adapter_folder, base)
+    weights = MergedWeights(base, Adapter(adapter_folder, lora_config, base.skeleton), dtype, rounding)
 
     logger.info("Merging %s into %s%s.", adapter_folder, location, ", dequantized" * dequantized)
     if (keys := trained_base_keys(adapter_folder)) and keys.is_quantized and not (dequantized or base.is_quantized):
@@ -67,18 +70,16 @@ def merge_adapter(
     with writing_to(target), _sole_writer(target), atomic_folder(target) as folder:
         require_room(target, base.skeleton.model.num_parameters() * (dtype or base.dtype).itemsize)
         write_model(folder, weights, Ranks(), max_shard_bytes=max_shard_bytes)
-        model_files.write_config(folder, config, dtype or base.dtype, untie=weights.came_untied)
-        model_files.copy_model_files(folder, files)
-        card = model_files.model_card(adapter_folder, base, target.name, dequantized=dequantized)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        files.write(folder, dtype or base.dtype, weights.adapter.vocab_size, untie=weights.came_untied)
+        model_card(adapter_folder, base, target.name, dequantized=dequantized).write(folder)
         _require_free(target)
     if weights.came_untied:
         logger.info("The adapter made the embedding and the head differ, so the merged model has them untied.")
-    if weights.rounding.share > NOTABLE_ROUNDING:
+    if rounding == "nearest" and weights.totals.share > NOTABLE_ROUNDING:
         logger.warning(
             "The adapter's change is small for the weights' dtype: the rounding error is %.0f%% of it. "
-            "--dtype float32 keeps all of the change, and float16 more of it than bfloat16.",
-            100 * weights.rounding.share,
+            "--rounding stochastic keeps the change on average, and --dtype float32 keeps it exactly.",
+            100 * weights.totals.share,
         )
     logger.info("Wrote %s", target)
 
@@ -86,9 +87,9 @@ def merge_adapter(
 class MergedWeights:
     """The merged tensors under their names on disk, each made when it is asked for."""
 
-    def __init__(self, base: Base, adapter: Adapter, dtype: torch.dtype | None) -> None:
-        self.base, self.adapter, self._dtype = base, adapter, dtype
-        self.came_untied, self.rounding = False, Rounding()
+    def __init__(self, base: Base, adapter: Adapter, dtype: torch.dtype | None, rounding: str) -> None:
+        self.base, self.adapter, self._dtype, self._rounding = base, adapter, dtype, rounding
+        self.came_untied, self.totals = False, RoundingTotals()
         """Known once all tensors have been drawn."""
         aliases: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in base.skeleton.model.state_dict(keep_vars=True).items():
@@ -110,22 +111,25 @@ class MergedWeights:
         return self.base.source.beside_extras(revert_weight_conversion(self.base.skeleton.model, merged))
 
     def _merge_tied(self, name: str, *tied_names: str) -> dict[str, Tensor]:
-        merged = {name: self._merge(name)}
+        """All draw the same random numbers, so that rounding does not untie them."""
+        merged = {name: self._merge(name, seed_name=name)}
         if any(map(self.adapter.changes, (name, *tied_names))):
-            others = {other: self._merge(other) for other in tied_names}
+            others = {other: self._merge(other, seed_name=name) for other in tied_names}
             if not all(torch.equal(merged[name], tensor) for tensor in others.values()):
                 self.came_untied = True
                 merged |= others
         return merged
 
-    def _merge(self, name: str) -> Tensor:
+    def _merge(self, name: str, *, seed_name: str) -> Tensor:
         weight = self.base.read(name)
         own_dtype = self.base.dtype if self.base.source.is_packed(name) else weight.dtype
         dtype = self._dtype if self._dtype and weight.is_floating_point() else own_dtype
         whole = self.adapter.replacements.get(name)
         weight = self.base.under_adapter(name, weight) if whole is None else whole
-        delta = self.adapter.deltas.get(name)
-        return delta.added_to(weight, dtype, self.rounding) if delta else weight.to(dtype)
+        rounder = Rounder(self._rounding, dtype, seed_name)
+        if delta := self.adapter.deltas.get(name):
+            return delta.added_to(weight, rounder, self.totals)
+        return weight.to(dtype) if whole is None or whole.dtype == dtype else rounded_in_blocks(whole, rounder)
 
     def _check_vocabulary(self) -> None:
         skeleton, size = self.base.skeleton, self.adapter.vocab_size

@@ -1,9 +1,7 @@
 """The trained model under the names, and with the config files, that stock PEFT and Transformers read."""
 
 import copy
-import json
 import logging
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,8 +9,19 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from lorapipe.core.pretrained import find_model_file
+from lorapipe.core.model_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    SPECIAL_TOKEN_KEYS,
+    Files,
+    json_in,
+    read_model_files,
+    with_dtype,
+    with_json,
+    write_files,
+)
 from lorapipe.distributed.ranks import Ranks
+from lorapipe.models.config_file import edited_config, without_quantization
 from lorapipe.models.io.module_loader import with_new_rows
 from lorapipe.models.lora.peft_config import PEFT_PREFIX
 from lorapipe.models.pipe import CausalLMPipe
@@ -21,18 +30,20 @@ logger = logging.getLogger(__name__)
 
 TRAINED_BASE = "trained_base.json"
 """How the frozen weights were held under an adapter, as config keys, for `lorapipe merge --dequantized`."""
-GENERATION_AND_PROCESSOR_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 class ModelExport:
+    """Making one is collective. It fetches all that an export takes from the base model, so that no export needs the
+    network."""
+
     def __init__(
         self, model: CausalLMPipe, trained_weights: Callable[[], Iterator[tuple[str, Tensor]]], ranks: Ranks
     ) -> None:
         self._model, self._trained_weights, self._ranks = model, trained_weights, ranks
-        self._model_config = copy.deepcopy(model.exported_config)
-        self._model_config.architectures = [type(model.skeleton.model).__name__]
-        if window := model.config.attention_window():
-            _record_window(self._model_config.get_text_config(), window)
+        self._turns = slice(ranks.rank, None, ranks.world_size)
+        with ranks.sync_errors():
+            self._files = self._config_files() if ranks.is_main else {}
+            self._fetch_weights()
 
     @property
     def is_adapter(self) -> bool:
@@ -49,23 +60,40 @@ class ModelExport:
         yield from self._model.source.extra_tensors(self._ranks.rank, self._ranks.world_size)
 
     def write_configs(self, folder: Path) -> None:
-        config, lora_config = self._model.config, self._model.trainable.lora_config
-        if lora_config is not None:
-            for_inference = copy.deepcopy(lora_config)
-            for_inference.inference_mode = True
-            for_inference.save_pretrained(str(folder))
-            keys = {
-                "load_in_4bit": config.load_in_4bit,
-                "quantization": self._model.quantization.model_dump(mode="json"),
-                "model_weight_dtype": str(self._model.dtype).removeprefix("torch."),
-            }
-            (folder / TRAINED_BASE).write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
+        write_files(folder, self._files)
+        if self._model.trainable.exported_lora_config is not None:
+            self._model.trainable.exported_lora_config.save_pretrained(str(folder))
+
+    def _config_files(self) -> Files:
+        model, config = self._model, self._model.config
+        files = read_model_files(config.model, config.revision)
+        trained = copy.deepcopy(model.exported_config)
+        trained.architectures = [type(model.skeleton.model).__name__]
+        if window := config.attention_window():
+            _record_window(trained.get_text_config(), window)
+        if GENERATION_CONFIG not in files:
+            ids = {key: getattr(trained.get_text_config(), key, None) for key in SPECIAL_TOKEN_KEYS}
+            files = with_json(files, GENERATION_CONFIG, {key: each for key, each in ids.items() if each is not None})
+
+        dtype_name = str(model.dtype).removeprefix("torch.")
+        if not self.is_adapter:
+            edited = edited_config(json_in(files, CONFIG), trained)
+            return with_json(files, CONFIG, with_dtype(without_quantization(edited), dtype_name))
+        quantization = model.quantization.model_dump(mode="json")
+        keys = {"load_in_4bit": config.load_in_4bit, "quantization": quantization, "model_weight_dtype": dtype_name}
+        files = with_json(files, TRAINED_BASE, keys)
         changes = config.rope_scaling, config.rope_theta, config.max_position_embeddings, config.sliding_window
-        if lora_config is None or any(changes) or self._model.has_new_rows:
-            self._model_config.save_pretrained(folder)
-        for name in GENERATION_AND_PROCESSOR_FILES:
-            if path := find_model_file(config.model, name, config.revision):
-                shutil.copyfile(path, folder / name)
+        if any(changes) or model.has_new_rows:
+            # The base's weights are loaded with this file, so it keeps their dtype and quantization.
+            return with_json(files, CONFIG, edited_config(json_in(files, CONFIG), trained))
+        return {name: content for name, content in files.items() if name != CONFIG}
+
+    def _fetch_weights(self) -> None:
+        """Those that this rank will read for an export, which need not be among those that it loads."""
+        if self.is_adapter:
+            self._model.source.fetch(self._model.trainable.saved_buffers[self._turns])
+        else:
+            self._model.source.fetch((name for name, _ in self._own_frozen_weights()), extras=self._turns)
 
     def _adapter_tensors(self) -> Iterator[tuple[str, Tensor]]:
         parameters = self._model.trainable.parameters
@@ -75,15 +103,18 @@ class ModelExport:
         for name, tensor in self._trained_weights():
             # An adapter that ties its whole modules is saved under both names.
             yield from ((PEFT_PREFIX + alias, tensor) for alias in aliases[parameters[name]])
-        for name in self._model.trainable.saved_buffers[self._ranks.rank :: self._ranks.world_size]:
+        for name in self._model.trainable.saved_buffers[self._turns]:
             yield PEFT_PREFIX + name, self._model.source.read(name)
 
     def _frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Read again from the source, with the ranks taking turns, since no stage holds a vision tower."""
-        frozen = [(name, blank) for blank, name in self._model.trainable.origins.items() if not blank.requires_grad]
-        for name, blank in frozen[self._ranks.rank :: self._ranks.world_size]:
+        for name, blank in self._own_frozen_weights():
             tensor = self._model.source.read(name)
             yield name, with_new_rows(tensor, blank.shape).to(blank.dtype)
+
+    def _own_frozen_weights(self) -> list[tuple[str, Tensor]]:
+        origins = self._model.trainable.origins
+        return [(name, blank) for blank, name in origins.items() if not blank.requires_grad][self._turns]
 
 
 def _record_window(text_config: PreTrainedConfig, window: int) -> None:

@@ -1,6 +1,6 @@
 """From a config to the pipe class for its model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -31,6 +31,7 @@ def open_model(
     tokenizer_size: int = 0,
     longest_sequence: int = 0,
     special_tokens: Mapping[int, str] | None = None,
+    label_tokens: Collection[int] | None = None,
     proof: Proof | None = None,
     capabilities: Capabilities | None = None,
     fast_paths: FastPaths | None = None,
@@ -44,6 +45,7 @@ def open_model(
             tokenizer_size=tokenizer_size,
             longest_sequence=longest_sequence,
             special_tokens=special_tokens,
+            label_tokens=label_tokens,
             proof=proof,
             capabilities=capabilities,
             fast_paths=fast_paths,

@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lorapipe.config import Config
 from lorapipe.errors import UserError
@@ -52,23 +51,6 @@ def warn_of_plain_stacks(skeleton: Skeleton, quantizable: Mapping[str, bool]) ->
     stacks = [name for name, each in parameters if each.ndim == 3 and each.shape[2] > 16 and name not in quantizable]
     if stacks:
         logger.warning("This model's stacks of matrices, such as %s, are not quantized and get no adapters.", stacks[0])
-
-
-@torch.no_grad()
-def warn_of_untrained_tokens(skeleton: Skeleton, table: Tensor, special_tokens: Mapping[int, str]) -> None:
-    """Base models often reserve their chat tokens and leave the rows at zero, where no adapter can use them."""
-    typical_norm = table[:: max(1, len(table) // 4096)].float().norm(dim=1).median()
-    rows = table[list(special_tokens)].float()
-    has_twin = (rows[:, None] == rows[None]).all(dim=2).sum(dim=1) > 1 if len(rows) < 256 else False
-    is_untrained = (rows.norm(dim=1) < 0.05 * typical_norm) | has_twin
-    untrained = [token for token, flag in zip(special_tokens.values(), is_untrained, strict=True) if flag]
-    if untrained:
-        logger.warning(
-            "The data holds tokens whose embeddings were never trained, and are frozen: %s. Start from the "
-            "instruct model, or set modules_to_save = %s.",
-            ", ".join(untrained),
-            [skeleton.embedding_name.rpartition(".")[2], skeleton.head_name],
-        )
 
 
 def describe_paths(features: Features, kernels: Sequence[str]) -> str:

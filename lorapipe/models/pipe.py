@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -35,12 +35,13 @@ from lorapipe.models.lora.trainable import mark_trainable
 from lorapipe.models.ops import fused
 from lorapipe.models.ops.head import Scorer, score
 from lorapipe.models.ops.rope import Rope, apply_context_keys
-from lorapipe.models.ops.tables import HostTable, is_large_table
+from lorapipe.models.ops.tables import is_large_table
 from lorapipe.models.proof.cache import cached_proof
 from lorapipe.models.proof.search import prove
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.quantization.saved import pop_saved_quantization, quantization_for
 from lorapipe.models.skeleton import Part, Skeleton
+from lorapipe.models.untrained_tokens import warn_of_untrained_tokens
 from lorapipe.models.views import deep_view
 from lorapipe.models.wiring.trunk import is_logit_transform
 
@@ -80,12 +81,14 @@ class CausalLMPipe:
         tokenizer_size: int = 0,
         longest_sequence: int = 0,
         special_tokens: Mapping[int, str] | None = None,
+        label_tokens: Collection[int] | None = None,
         proof: Proof | None = None,
         capabilities: Capabilities | None = None,
         fast_paths: FastPaths | None = None,
     ) -> None:
-        """`longest_sequence` and `special_tokens` are those of the data. `capabilities` are those that all ranks
-        have. The meta device needs no file of weights, and stands for a GPU unless they say otherwise.
+        """`longest_sequence` and `special_tokens` are those of the data, and `label_tokens` those that it trains the
+        model to write, by default all. `capabilities` are those that all ranks have. The meta device needs no file of
+        weights, and stands for a GPU unless they say otherwise.
         """
         self.config, self.device = config, device
         self.capabilities = capabilities or (GEFORCE if device.type == "meta" else Capabilities.of(device))
@@ -94,6 +97,7 @@ class CausalLMPipe:
             default = "float32"
         self.dtype = getattr(torch, config.model_weight_dtype or default)
         self._special_tokens = dict(special_tokens or {})
+        self._label_tokens = self._special_tokens.keys() if label_tokens is None else label_tokens
 
         self.proof = proof = proof or self.prove(config, model_config)
         model_config = copy.deepcopy(model_config)
@@ -293,11 +297,17 @@ class CausalLMPipe:
 
     def _build_embedding(self) -> EmbeddingPipe:
         parts = self._load_parts(self.proof.wiring.embedding_parts)
-        embedding: Any = parts.get(self.skeleton.embedding_name)
-        if embedding and self.first_trainable_layer > 0 and self.device.type != "meta" and self._special_tokens:
-            table = embedding.table if isinstance(embedding, HostTable) else embedding.weight
-            notices.warn_of_untrained_tokens(self.skeleton, table, self._special_tokens)
+        # The head is checked here too, since only the first stage's warnings are printed.
+        if self.device.type != "meta" and self._special_tokens:
+            embedding, head = map(self._read_if_frozen, (self.skeleton.embedding_name, self.skeleton.head_name))
+            warn_of_untrained_tokens(self.skeleton, embedding, head, self._special_tokens, self._label_tokens)
         return EmbeddingPipe(parts, self.circuit)
+
+    def _read_if_frozen(self, module_name: str) -> Tensor | None:
+        module = self.skeleton.model.get_submodule(module_name)
+        if any(parameter.requires_grad for parameter in module.parameters()) or not hasattr(module, "weight"):
+            return None
+        return self.source.read(self.trainable.origins[module.weight])
 
     def _load_parts(self, names: Iterable[str]) -> dict[str, Part]:
         """From views, since the embedding and the head may both use a part."""

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
-from lorapipe.core.atomic import MANIFEST, StorageError, read_json, to_json, writing_to
+from lorapipe.core.atomic import MANIFEST, read_json, to_json, writing_to
 from lorapipe.core.batch import Position
+from lorapipe.core.model_files import CONFIG, GENERATION_CONFIG, SPECIAL_TOKEN_KEYS, with_dtype
 from lorapipe.core.state import Exportable
 from lorapipe.distributed.ranks import Ranks
+from lorapipe.saver.model_card import ModelCard
 from lorapipe.saver.shards import collective_folder, drained, require_unique, storable, write_model, write_tensors
 
 FINAL = "final"
@@ -39,11 +41,12 @@ def read_export(folder: Path) -> ExportRecord | None:
 class Exporter:
     model: Exportable
     tokenizer: Any
+    """An `ExportedTokenizer`, or anything else that has `save_pretrained` and the ids of its special tokens."""
     stop_token_ids: list[int]
     dtype_name: str | None
     ranks: Ranks
 
-    def write(self, target: Path, record: ExportRecord, model_card: str) -> None:
+    def write(self, target: Path, record: ExportRecord, card: ModelCard) -> None:
         """Collective."""
         dtype = getattr(torch, self.dtype_name) if self.dtype_name else None
         with collective_folder(target, self.ranks) as folder:
@@ -54,7 +57,7 @@ class Exporter:
             with self.ranks.sync_errors(), writing_to(target):
                 if self.ranks.is_main:
                     self._write_tokenizer_and_configs(folder)
-                    (folder / "README.md").write_text(model_card, encoding="utf-8")
+                    card.write(folder)
                     files |= {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
                     (folder / MANIFEST).write_text(to_json(record.model_dump() | {"files": sorted(files)}))
 
@@ -72,37 +75,22 @@ class Exporter:
 
     def _write_tokenizer_and_configs(self, folder: Path) -> None:
         self.model.write_configs(folder)
-        try:
-            self.tokenizer.save_pretrained(folder)
-        except Exception as error:
-            # The tokenizers library reports a full disk as a bare Exception.
-            raise StorageError(f"Cannot write the tokenizer to {folder}: {error}") from error
-        model_config = read_json(folder / "config.json")
         if self.dtype_name and not self.model.is_adapter:
-            (folder / "config.json").write_text(to_json(with_dtype(model_config, self.dtype_name)))
-        path = folder / "generation_config.json"
-        generation = read_json(path) or self._special_token_ids(model_config)
-        path.write_text(to_json(with_stop_tokens(generation, self.stop_token_ids)))
-
-    def _special_token_ids(self, model_config: dict[str, Any]) -> dict[str, Any]:
-        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-        ids = {key: model_config.get(key, getattr(self.tokenizer, key)) for key in keys}
-        return {key: value for key, value in ids.items() if value is not None}
-
-
-def with_dtype(model_config: dict[str, Any], dtype_name: str) -> dict[str, Any]:
-    """The config with its dtype replaced, in its parts (such as `text_config`) and under its older name too."""
-
-    def replaced(table: dict[str, Any]) -> dict[str, Any]:
-        return table | {key: dtype_name for key in ("dtype", "torch_dtype") if key in table}
-
-    parts = {key: replaced(part) for key, part in model_config.items() if isinstance(part, dict)}
-    return replaced(model_config) | parts | {"dtype": dtype_name}
+            (folder / CONFIG).write_text(to_json(with_dtype(read_json(folder / CONFIG), self.dtype_name)))
+        self.tokenizer.save_pretrained(folder)
+        path = folder / GENERATION_CONFIG
+        own_ids = {key: getattr(self.tokenizer, key) for key in SPECIAL_TOKEN_KEYS}
+        generation = read_json(path) or {key: token for key, token in own_ids.items() if token is not None}
+        if (wanted := with_stop_tokens(generation, self.stop_token_ids)) != read_json(path):
+            path.write_text(to_json(wanted))
 
 
 def with_stop_tokens(generation_config: dict[str, Any], stop_token_ids: list[int]) -> dict[str, Any]:
     known = generation_config.get("eos_token_id")
-    ids = list(dict.fromkeys([*([known] if isinstance(known, int) else known or []), *stop_token_ids]))
+    known = [known] if isinstance(known, int) else known or []
+    ids = list(dict.fromkeys([*known, *stop_token_ids]))
+    if ids == known:
+        return generation_config
     # Transformers rebuilds a generation config that carries this mark from config.json, without the new tokens.
     kept = {key: value for key, value in generation_config.items() if key != "_from_model_config"}
-    return kept | ({"eos_token_id": ids if len(ids) > 1 else ids[0]} if ids else {})
+    return kept | {"eos_token_id": ids if len(ids) > 1 else ids[0]}

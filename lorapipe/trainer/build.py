@@ -27,7 +27,7 @@ from lorapipe.engine import LrSchedule, make_engine, start_device
 from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
 from lorapipe.planner import Device, Hardware, advise, make_loader
 from lorapipe.reporting import Reporter
-from lorapipe.saver import Resume, Saver, find_resume, saved_commit
+from lorapipe.saver import ExportedTokenizer, Resume, Saver, find_resume, saved_commit
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.memory import MemoryWatch
 from lorapipe.trainer.metrics import MetricsReducer
@@ -65,6 +65,9 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
     loader, eval_loaders = make_loaders(config, model, data, advice.layout)
     if ranks.is_main:
         print_summary(data, loader)
+    # Made before the weights load, since they fetch all that an export takes from the base model.
+    exported_model = ModelExport(model, lambda: engine.weights(), ranks)
+    exported_tokenizer = ExportedTokenizer(config, tokenizer, ranks)
     resolved = _describe(config, model, advice.layout)
 
     stage = hardware.stages_of_ranks(advice.layout.stages, config.use_column_major_topology)[ranks.rank]
@@ -85,8 +88,8 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
         ranks,
         source=source,
         state=engine,
-        model=ModelExport(model, engine.weights, ranks),
-        tokenizer=tokenizer,
+        model=exported_model,
+        tokenizer=exported_tokenizer,
         stop_token_ids=data.stop_token_ids,
         data_fingerprint=data.fingerprint,
         plan_version=PLAN_VERSION,
@@ -137,9 +140,16 @@ def _open_model(
             tokenizer_size=len(tokenizer),
             longest_sequence=data.longest_sequence,
             special_tokens={token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids},
+            label_tokens=_label_tokens(data),
             proof=proof,
             capabilities=hardware.capabilities,
         )
+
+
+def _label_tokens(data: PreparedData) -> set[int]:
+    """The stop tokens, and all that a few hundred rows from across the data train the model to write."""
+    rows = (data.train[place] for place in range(0, len(data.train), max(1, len(data.train) // 256)))
+    return {*data.stop_token_ids, *(token for row in rows for token in row.sequences[0].labels[1:].tolist())}
 
 
 def _find_hardware(config: Config, device: torch.device, ranks: Ranks) -> Hardware:

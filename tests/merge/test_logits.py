@@ -200,7 +200,7 @@ def test_half_precision_is_rounded_once(llama, adapter, tmp_path):
 def test_a_change_that_rounding_blurs_is_told(scale, is_told, llama, tmp_path, caplog):
     load_model(llama, dtype=torch.bfloat16).save_pretrained(tmp_path / "base")
     adapter = save_adapter(tmp_path / "base", tmp_path / "adapter", lora_alpha=6 * scale)
-    result = merged(adapter).state_dict()
+    result = merged(adapter, rounding="nearest").state_dict()
     base, exact = load_model(tmp_path / "base").state_dict(), load_model(tmp_path / "base", adapter).merge_and_unload()
     error, change = (
         torch.cat([(tensor - other[name]).flatten() for name, tensor in exact.state_dict().items()]).norm()

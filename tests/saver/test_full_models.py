@@ -28,4 +28,6 @@ def test_every_family_with_its_frozen_weights(family, tmp_path):
         expected.get_parameter(name).add_(1)
     result = load_model(out)
     torch.testing.assert_close(result.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    assert result.config.to_dict() | {"_name_or_path": ""} == expected.config.to_dict() | {"_name_or_path": ""}
+    # Phi-3 keeps one of the keys for Transformers 4 as an attribute.
+    apart = dict.fromkeys(["_name_or_path", *["partial_rotary_factor"] * (family == "phi3")])
+    assert result.config.to_dict() | apart == expected.config.to_dict() | apart

@@ -2,9 +2,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lorapipe.core.model_files import with_dtype
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import LorapipeError
-from lorapipe.saver.exports import with_dtype, with_stop_tokens
+from lorapipe.saver.exports import with_stop_tokens
 from lorapipe.saver.shards import write_model
 from tests.saver.fakes import assert_same
 
@@ -51,5 +52,5 @@ def test_stop_tokens_join_those_of_the_base_model(known, expected):
 
 def test_the_dtype_is_replaced_wherever_the_config_gives_it():
     config = {"torch_dtype": "float32", "text_config": {"dtype": "float32"}, "rope_parameters": {"factor": 2}}
-    expected = {"dtype": "float16", "torch_dtype": "float16", "text_config": {"dtype": "float16"}}
+    expected = {"torch_dtype": "float16", "text_config": {"dtype": "float16"}}
     assert with_dtype(config, "float16") == config | expected

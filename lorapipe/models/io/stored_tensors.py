@@ -45,6 +45,10 @@ class StoredTensors:
     def is_bnb(self, key: str) -> bool:
         return key in self._bnb
 
+    def parts_of(self, key: str) -> list[str]:
+        """Its keys in the files."""
+        return list((self._packed.get(key) or self._bnb.get(key) or {"": key}).values())
+
     def read(self, key: str, dtype: torch.dtype, modules: Sequence[str] = ()) -> Tensor:
         """A packed tensor is expanded to `dtype`, and any other keeps its own."""
         if self.is_packed(key):

@@ -1,6 +1,7 @@
 """A model's safetensors files, in a folder or on the Hub."""
 
 import json
+from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,11 @@ class TensorFiles:
 
     def check(self) -> None:
         if Path(self.location).is_dir():
-            for file in sorted(set(self._files.values())):
-                self._open(file)
+            self.fetch(self.keys)
+
+    def fetch(self, keys: Iterable[str]) -> None:
+        for file in sorted({self._files[key] for key in keys}):
+            self._open(file)
 
     def error(self, fault: str) -> UserError:
         return UserError(f"model = '{self.location}': {fault}. Download or copy the model again.")

@@ -71,6 +71,9 @@ class WeightSource:
     def check(self, names: Iterable[str]) -> None:
         """Refuse a source that cannot give all of these."""
 
+    def fetch(self, names: Iterable[str], extras: slice = slice(0)) -> None:
+        """Download the files that hold these tensors and these of the extra ones, so that reading needs no network."""
+
     @property
     def split_names(self) -> list[str]:
         return list(filter(self._conversions.is_split, self._blanks))
@@ -169,6 +172,13 @@ class PretrainedWeights(WeightSource):
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             raise self._files.error(f"its weights lack {', '.join(missing[:3])}{more}")
         self._files.check()
+
+    def fetch(self, names: Iterable[str], extras: slice = slice(0)) -> None:
+        names = list(names)
+        if names:
+            self.check(names)
+        keys = [*(key for name in names for key in self.origin(name).keys), *self._extra_keys[extras]]
+        self._files.fetch(part for key in keys for part in self._stored.parts_of(key))
 
     def extra_tensors(
         self, start: int = 0, step: int = 1, dtype: torch.dtype | None = None

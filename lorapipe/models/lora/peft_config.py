@@ -1,6 +1,5 @@
 """From the config to PEFT's."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,6 @@ from lorapipe.config import Config
 from lorapipe.errors import UserError, did_you_mean
 from lorapipe.models.lora.targets import Targets
 from lorapipe.models.skeleton import Skeleton, is_transposed
-
-logger = logging.getLogger(__name__)
 
 PEFT_PREFIX = "base_model.model."
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -40,12 +37,6 @@ def lora_config_for(config: Config, skeleton: Skeleton, targets: Targets) -> Lor
     lora.base_model_name_or_path, lora.revision = config.model, config.revision
     # PEFT refuses to load expert adapters whose config names a dropout, though it only matters in training.
     lora.lora_dropout = 0.0 if skeleton.expert_count else config.lora_dropout
-    if lora.modules_to_save:
-        logger.warning(
-            "The adapter will hold whole modules (%s). Some servers do not load those; `lorapipe merge` makes a model "
-            "that they do.",
-            ", ".join(lora.modules_to_save),
-        )
     return lora
 
 
@@ -86,7 +77,7 @@ def _new_lora_config(config: Config, skeleton: Skeleton, targets: Targets, whole
             "PEFT has no DoRA for experts and routers. Name other modules, as in "
             "target_modules = ['q_proj', 'k_proj', 'v_proj', 'o_proj'], or drop use_dora."
         )
-    rank, alpha = config.lora_rank, _tidy(config.lora_alpha or config.lora_rank)
+    rank, alpha = config.lora_rank, int_if_whole(config.lora_alpha or config.lora_rank)
     ranks, alphas = _expert_patterns(config, skeleton, target_parameters, alpha)
     return LoraConfig(
         task_type="CAUSAL_LM",
@@ -115,11 +106,11 @@ def _expert_patterns(
         times = 2 if projection == "gate_up_proj" and projection not in config.target_modules else 1
         if experts in skeleton.experts and (times, rank) != (1, config.lora_rank):
             pattern = rf".*\.{experts.rpartition('.')[2]}\.{projection}"
-            ranks[pattern], alphas[pattern] = times * rank, _tidy(times * alpha)
+            ranks[pattern], alphas[pattern] = times * rank, int_if_whole(times * alpha)
     return ranks, alphas
 
 
-def _tidy(number: float) -> Any:
+def int_if_whole(number: float) -> Any:
     return int(number) if number == int(number) else number
 
 

@@ -78,12 +78,9 @@ class Targets:
     def check_adapted(self, skeleton: Skeleton) -> None:
         """An `init_adapter` may have targets that this model cannot train."""
         usable = {*self.modules, *self.parameters}
-        for name, module in skeleton.model.named_modules():
-            if isinstance(module, LoraLayer):
-                target = name.replace(".base_layer", "")
-                target += f".{module.parameter_name}" if isinstance(module, ParamWrapper) else ""
-                if target not in usable and target.removesuffix(".weight") not in usable:
-                    raise UserError(f"The adapter has weights on {target}, where lorapipe cannot train one.")
+        for target in adapted_layers(skeleton):
+            if target not in usable and target.removesuffix(".weight") not in usable:
+                raise UserError(f"The adapter has weights on {target}, where lorapipe cannot train one.")
 
     def _target_test(self, targets: str | tuple[str, ...]) -> Callable[[str], bool]:
         if targets in ("all-linear", ("all-linear",), ()):
@@ -117,6 +114,16 @@ class Targets:
                 raise UserError(message)
             logger.warning(message)
         return lambda name: any(matches(target, name) for target in wanted)
+
+
+def adapted_layers(skeleton: Skeleton) -> dict[str, LoraLayer]:
+    """PEFT's layers, by the name of the module or parameter that each adapts."""
+    found = {}
+    for name, module in skeleton.model.named_modules():
+        if isinstance(module, LoraLayer):
+            leaf = f".{module.parameter_name}" if isinstance(module, ParamWrapper) else ""
+            found[name.replace(".base_layer", "") + leaf] = module
+    return found
 
 
 def _lost_by_peft(skeleton: Skeleton, modules: list[str]) -> set[str]:

@@ -14,6 +14,7 @@ from lorapipe.config import Config
 from lorapipe.errors import UserError
 from lorapipe.models.lora.linear import FusedLoraLinear
 from lorapipe.models.lora.peft_config import PEFT_PREFIX, lora_config_for
+from lorapipe.models.lora.serving import exported_lora_config, warn_of_serving_limits
 from lorapipe.models.lora.targets import Targets
 from lorapipe.models.skeleton import NoMetaDraws, Skeleton, stored_buffers
 
@@ -27,6 +28,7 @@ class Trainable:
     lora_config: LoraConfig | None
     saved_buffers: tuple[str, ...] = ()
     """Those of the modules that train whole. They do not change, but PEFT expects them in the adapter."""
+    exported_lora_config: LoraConfig | None = None
 
 
 def mark_trainable(config: Config, skeleton: Skeleton, targets: Targets, adapter: str) -> Trainable:
@@ -44,9 +46,11 @@ def mark_trainable(config: Config, skeleton: Skeleton, targets: Targets, adapter
     dropout = config.lora_dropout if config.objective.allows_dropout else 0.0
     parameters = add_adapters(skeleton, lora_config, adapter, dropout)
     targets.check_adapted(skeleton)
+    warn_of_serving_limits(lora_config, skeleton)
+    exported = exported_lora_config(lora_config, skeleton, adapter)
     copies = _unwrap_whole_modules(skeleton, adapter, origins)
     buffers = tuple(name for tensor, name in copies.items() if not isinstance(tensor, nn.Parameter))
-    return Trainable(parameters, origins | copies, lora_config, buffers)
+    return Trainable(parameters, origins | copies, lora_config, buffers, exported)
 
 
 def _pick_own_weights(config: Config, skeleton: Skeleton) -> dict[str, nn.Parameter]:
