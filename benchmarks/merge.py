@@ -53,13 +53,8 @@ YARN = {"rope_scaling": {"type": "yarn", "factor": 4}, "add_tokens": [NEW_TOKEN]
 def train_a_manner_of_speech(folder: Path, model: str, **keys: Any) -> Path:
     folder.mkdir(exist_ok=True)
     data = write_rows(folder / "chats.jsonl", [{"messages": chat} for chat in CHATS])
-    keys = {
-        "epochs": 3,
-        "optimizer": {"lr": 5e-4},
-        "save_every_n_epochs": 0,
-        "save_checkpoint_on_epoch_end": False,
-    } | keys
-    return train(folder, {"model": model, "datasets": [{"dataset_path": data}], **keys}).folder / "final"
+    usual = {"epochs": 3, "optimizer": {"lr": 5e-4}, "save_every_n_epochs": 0, "save_checkpoint_on_epoch_end": False}
+    return train(folder, {"model": model, "datasets": [{"dataset_path": data}], **usual, **keys}).folder / "final"
 
 
 def greedy_replies(loader: Any, folder: Path | str) -> list[str]:

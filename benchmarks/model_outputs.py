@@ -6,13 +6,16 @@ Packages in the folder LIBRARIES are used in place of the installed ones.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
 
 def main(folder: str, chats: str, result: str, *libraries: str) -> None:
     sys.path[:1] = libraries  # In place of this script's folder, whose modules could hide a library's.
-    sys.modules["kernels"] = None  # It needs a newer huggingface_hub than Transformers 4 allows.
+    os.environ["USE_HUB_KERNELS"] = "0"
+    if libraries:
+        sys.modules["kernels"] = None  # It needs a newer huggingface_hub than Transformers 4 allows.
 
     import torch
     import transformers

@@ -56,11 +56,11 @@ def write_files(folder: Path, files: Files) -> None:
 
 
 def json_in(files: Files, name: str) -> dict[str, Any]:
-    """Empty where there is no such file."""
+    """Empty where the file is missing or damaged. Transformers has already refused one that matters."""
     try:
         return dict(json.loads(files.get(name, b"{}")))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"The model's {name} is not a JSON object: {error}") from error
+    except (TypeError, ValueError):
+        return {}
 
 
 def with_json(files: Files, name: str, value: dict[str, Any]) -> Files:

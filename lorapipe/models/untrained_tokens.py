@@ -18,6 +18,8 @@ NEGLIGIBLE = 0.05
 """A distance, as a share of a typical row's norm. In SmolLM2 the chat tokens are 0.02 from an unused token before
 instruction tuning and 0.12 after it, and ordinary tokens are over 0.3 from any other."""
 ROWS_AT_ONCE = 2048
+MAX_TOKENS = 128
+"""Each is compared with the whole table, and data with a codebook for speech has thousands."""
 
 
 def warn_of_untrained_tokens(
@@ -45,7 +47,7 @@ def warn_of_untrained_tokens(
 @torch.no_grad()
 def _untrained(table: Tensor | None, tokens: list[int]) -> list[int]:
     """Those whose row is next to zero, or next to another token's."""
-    if table is None or not (tokens := [token for token in tokens if token < len(table)]):
+    if table is None or not (tokens := [token for token in tokens if token < len(table)][:MAX_TOKENS]):
         return []
     limit = NEGLIGIBLE * table[:: max(1, len(table) // 4096)].float().norm(dim=1).median()
     rows = table[tokens].float()
