@@ -98,6 +98,7 @@ class MergedWeights:
         self._groups: dict[str, list[list[str]]] = defaultdict(list)
         for names in aliases.values():
             self._groups[base.source.origin(names[0]).name].append(names)
+        self._may_untie = any(adapter.changes(name) for names in aliases.values() if len(names) > 1 for name in names)
         self._check_vocabulary()
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
@@ -108,7 +109,8 @@ class MergedWeights:
 
     def _merge_group(self, group: list[list[str]]) -> dict[str, Tensor]:
         merged = {name: tensor for names in group for name, tensor in self._merge_tied(*names).items()}
-        return self.base.source.beside_extras(revert_weight_conversion(self.base.skeleton.model, merged))
+        saved = revert_weight_conversion(self.base.skeleton.model, merged)
+        return self.base.source.under_own_keys(saved, may_gain_head=self._may_untie)
 
     def _merge_tied(self, name: str, *tied_names: str) -> dict[str, Tensor]:
         """All draw the same random numbers, so that rounding does not untie them."""

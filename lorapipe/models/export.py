@@ -56,7 +56,7 @@ class ModelExport:
         for weights in (self._trained_weights(), self._frozen_weights()):
             for name, tensor in weights:
                 saved = revert_weight_conversion(self._model.skeleton.model, {name: tensor})
-                yield from self._model.source.beside_extras(saved).items()
+                yield from self._model.source.under_own_keys(saved).items()
         yield from self._model.source.extra_tensors(self._ranks.rank, self._ranks.world_size)
 
     def write_configs(self, folder: Path) -> None:

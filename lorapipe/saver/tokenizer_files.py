@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 
 _RULES, _TOKEN_MAP, _ADDED_TOKENS = "tokenizer.json", "special_tokens_map.json", "added_tokens.json"
 _TEKKEN = "tekken.json"
-_GENERIC_CLASS = "PreTrainedTokenizerFast"
+_BACKEND_CLASS, _GENERIC_CLASS = "TokenizersBackend", "PreTrainedTokenizerFast"
+"""One class, under its name in version 5 and under the one that both versions know."""
 _SETTINGS = ("model_max_length", "padding_side", "truncation_side")
 
 
@@ -61,7 +62,12 @@ def files_for(tokenizer: Any, sources: list[Files], folder: Path) -> Files:
     if _has_own_code(tokenizer):  # Loading it again would run that code.
         return readable_by_transformers_4(_with_changes(sources[-1], None, tokenizer), tokenizer)
     wanted = _behaviour(tokenizer)
-    for files, loaded in _candidates(tokenizer, sources, folder):
+    for candidate in _candidates(tokenizer, sources):
+        if "tokenizer_class" not in json_in(candidate, TOKENIZER_CONFIG) and not (folder / CONFIG).is_file():
+            continue  # Transformers 4 needs one or the other.
+        loaded = _load(candidate, folder)
+        if (files := _with_changes(candidate, loaded, tokenizer)) != candidate:
+            loaded = _load(files, folder)
         if loaded is not None and _behaviour(loaded) == wanted:
             return files
     logger.warning("Transformers loads the exported tokenizer with other rules than the trained one has.")
@@ -82,7 +88,7 @@ def readable_by_transformers_4(files: Files, tokenizer: Any = None) -> Files:
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     if named := settings.pop("model_specific_special_tokens", None):
         settings["extra_special_tokens"] = named
-    if settings.get("tokenizer_class") == "TokenizersBackend":
+    if settings.get("tokenizer_class") == _BACKEND_CLASS:
         settings |= _as_generic(tokenizer)
     elif "backend" in settings and tokenizer is not None and _RULES in files:
         # Version 5 leaves these out, and version 4 then takes the defaults of the class over tokenizer.json.
@@ -92,20 +98,18 @@ def readable_by_transformers_4(files: Files, tokenizer: Any = None) -> Files:
     return with_json(files, TOKENIZER_CONFIG, settings)
 
 
-def _candidates(tokenizer: Any, sources: list[Files], folder: Path) -> Iterator[tuple[Files, Any]]:
-    """Each with the tokenizer that it gives, from the least changed to the most."""
+def _candidates(tokenizer: Any, sources: list[Files]) -> Iterator[Files]:
+    """From the least changed to the most."""
     for source in sources:
-        files = readable_by_transformers_4(source, tokenizer)
-        loaded = _load(files, folder)
-        if (edited := _with_changes(files, loaded, tokenizer)) != files:
-            files, loaded = edited, _load(edited, folder)
-        yield files, loaded
-    # The run had other rules than the files give here: a corrected regex, or a class chosen by the model's name.
+        yield (files := readable_by_transformers_4(source, tokenizer))
+    # The run's class may have come from the model's config.json, which an adapter lacks, or from its name.
+    settings, name = json_in(files, TOKENIZER_CONFIG), type(tokenizer).__name__
+    own_class = _as_generic(tokenizer) if name == _BACKEND_CLASS else {"tokenizer_class": name}
+    yield with_json(files, TOKENIZER_CONFIG, settings | own_class)
+    # The run may have corrected the rules, as it does Mistral's regex.
     if hasattr(tokenizer, "backend_tokenizer"):
-        files = with_json(files, _RULES, _rules(tokenizer))
-        yield files, _load(files, folder)
-        files = with_json(files, TOKENIZER_CONFIG, json_in(files, TOKENIZER_CONFIG) | _as_generic(tokenizer))
-        yield files, _load(files, folder)
+        yield (files := with_json(files, _RULES, _rules(tokenizer)))
+        yield with_json(files, TOKENIZER_CONFIG, settings | _as_generic(tokenizer))
 
 
 def _load(files: Files, folder: Path) -> Any:

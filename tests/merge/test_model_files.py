@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import constants
+from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer
 
@@ -17,6 +18,7 @@ from tests.support.exports import Trained, edit_json, json_of
 from tests.support.families import save_family
 from tests.support.in_process import make_config
 from tests.support.oracle import load_model, make_rows, save_adapter, token_losses
+from tests.support.stored_formats import tensors_in
 from tests.support.tiny import CHATML, byte_tokenizer, save_tiny_model
 
 ROWS = make_rows((30,))
@@ -165,6 +167,35 @@ def test_the_stop_tokens_of_a_base_without_a_generation_config_are_kept(base, tm
     (model / "generation_config.json").unlink()
     edit_json(model / "config.json", eos_token_id=[5, 6])
     assert load_model(export("merged", model, tmp_path)[1]).generation_config.eos_token_id == [5, 6, 258]
+
+
+def test_an_adapter_names_the_tokenizer_class_that_the_config_of_the_base_chose(base, tmp_path):
+    model = shutil.copytree(base, tmp_path / "base")
+    edit_json(model / "tokenizer_config.json", without=["tokenizer_class"])
+    trained, out = export("adapter", model, tmp_path)
+    assert "tokenizer_class" in json_of(out / "tokenizer_config.json")
+    assert AutoTokenizer.from_pretrained(out).encode("a b") == trained.tokenizer.encode("a b")
+    assert (out / "tokenizer.json").read_bytes() == (model / "tokenizer.json").read_bytes()
+
+
+def rename_tensors(folder, old, new):
+    tensors = {key.replace(old, new): tensor.clone() for key, tensor in tensors_in(folder).items()}
+    assert tensors.keys() != tensors_in(folder).keys()
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("kind", ["merged", "full"])
+def test_a_vision_tower_keeps_the_names_of_transformers_4(kind, tmp_path):
+    model = save_family(tmp_path / "base", "gemma3")
+    rename_tensors(model, "vision_tower.", "vision_tower.vision_model.")
+    assert tensors_in(export(kind, model, tmp_path)[1]).keys() == tensors_in(model).keys()
+
+
+def test_a_checkpoint_of_the_decoder_alone_gets_the_prefix_that_a_head_needs(tmp_path):
+    model = save_tiny_model(tmp_path / "base", num_hidden_layers=1, tie_word_embeddings=True)
+    expected = {*tensors_in(model), "lm_head.weight"}
+    rename_tensors(model, "model.", "")
+    assert tensors_in(export("merged", model, tmp_path, modules_to_save=["lm_head"])[1]).keys() == expected
 
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}

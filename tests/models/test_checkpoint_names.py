@@ -56,7 +56,7 @@ def test_a_checkpoint_with_other_prefixes_is_read_and_written_back_whole(save, t
     written = dict(source.extra_tensors())
     assert written
     for name, parameter in stock.named_parameters():
-        written |= source.beside_extras(revert_weight_conversion(skeleton, {name: parameter.detach()}))
+        written |= source.under_own_keys(revert_weight_conversion(skeleton, {name: parameter.detach()}))
     torch.testing.assert_close(written, tensors_in(folder), rtol=0, atol=0)
 
 

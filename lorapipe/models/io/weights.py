@@ -84,8 +84,11 @@ class WeightSource:
         """Those on disk that the model has no place for, expanded, under their own keys. Ranks can take turns."""
         return iter(())
 
-    def beside_extras(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Tensors as Transformers would save them, renamed to match the extra ones where the prefixes differ."""
+    def under_own_keys(self, saved: dict[str, Tensor], *, may_gain_head: bool = False) -> dict[str, Tensor]:
+        """Tensors as Transformers would save them, under the keys that they have in the source.
+
+        Version 5 would rename some, such as those of Gemma 3's vision tower, which version 4 then leaves random.
+        """
         return saved
 
     def _emulate(self, name: str, is_transposed: bool) -> list[FrozenWeight] | None:
@@ -134,6 +137,7 @@ class PretrainedWeights(WeightSource):
         self._origins, unplaced = self._conversions.find_origins(self._stored.keys)
         self._stored.refuse_unknown_parts(self._stored.keys - set(unplaced), unplaced)
         self._extra_keys = [key for key in unplaced if not key.endswith(_STALE_BUFFERS)]
+        self._decoder_prefix = model.base_model_prefix
         self._conv1d_weights = {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D)}
 
     def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
@@ -189,9 +193,7 @@ class PretrainedWeights(WeightSource):
             is_cast = self._stored.is_bnb(key) or (dtype and tensor.is_floating_point())
             yield key, tensor.to(dtype or self._dtype) if is_cast else tensor
 
-    def beside_extras(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self._extra_keys:
-            return saved
+    def under_own_keys(self, saved: dict[str, Tensor], *, may_gain_head: bool = False) -> dict[str, Tensor]:
         own_keys: dict[str, str] = {}
         for name, origin in self._conversions.find_origins(saved)[0].items():
             for pattern, keys in origin.keys_by_pattern.items():
@@ -199,6 +201,9 @@ class PretrainedWeights(WeightSource):
                 # Experts that a quantizing tool laid out in its own way cannot be read back so once they are plain.
                 if list(map(_leaf, own)) == list(map(_leaf, keys)):
                     own_keys.update(zip(keys, own, strict=True))
+        # A checkpoint of the decoder alone, as GPT-2's is, lacks a prefix without which no head would be loaded.
+        if may_gain_head:
+            own_keys = {key: own for key, own in own_keys.items() if key != f"{self._decoder_prefix}.{own}"}
         return {own_keys.get(key, key): tensor for key, tensor in saved.items()}
 
     def _stored_name(self, name: str) -> str:
