@@ -18,7 +18,8 @@ Table = dict[str, Any]
 
 _NOT_COMPARED = ("_name_or_path", "transformers_version", "dtype", "quantization_config", "auto_map", "rope_parameters")
 
-# The families that differ in Transformers 4: by their names for the keys, or by refusing any other key of a scaling.
+# The families that differ in Transformers 4: by their names for the keys, by a rope for each type of layer, or by
+# refusing any other key in a scaling.
 _OWN_ROPE_NAMES = {
     "gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
     "gpt_neox_japanese": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
@@ -26,6 +27,7 @@ _OWN_ROPE_NAMES = {
     "gemma3n_text": {"local_theta": "rope_local_base_freq"},
     "modernbert-decoder": {"rope_theta": "global_rope_theta", "local_theta": "local_rope_theta"},
 }
+_ROPE_BY_LAYER_TYPE = ("gemma3_text", "gemma3n_text", "modernbert-decoder", "olmo3")
 _ONLY_SCALING_KEYS = {
     ("phi3", "longrope"): ("short_factor", "long_factor"),
     **{(family, kind): ("factor",) for family in ("olmo", "olmo2") for kind in ("linear", "dynamic")},
@@ -122,9 +124,9 @@ def _with_newer_rope_only(content: Table, wanted: Table) -> Table:
 
 def _older_rope_keys(rope: Table, model_type: str) -> Table:
     """Where each layer type has its own rope, these keys describe that of the layers which see the whole row."""
-    scaling = dict(rope.get("full_attention") or rope)
+    scaling = dict(rope.get("full_attention") or rope) if model_type in _ROPE_BY_LAYER_TYPE else dict(rope)
     kind = scaling.get("rope_type")
-    if kind in (None, "axial"):  # Version 4 has no such keys for a vision tower's positions.
+    if kind in (None, "axial"):  # Version 4 has no such keys for a vision tower, or for a later family.
         return {}
     keys = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
     values = keys | {"local_theta": (rope.get("sliding_attention") or {}).get("rope_theta")}
