@@ -74,7 +74,7 @@ def with_dtype(model_config: dict[str, Any], dtype_name: str) -> dict[str, Any]:
     """The config with its dtype replaced, in its parts (such as `text_config`) too, under the names that it uses."""
 
     def named(table: dict[str, Any]) -> dict[str, str]:
-        return {key: dtype_name for key in ("dtype", "torch_dtype") if key in table}
+        return {key: dtype_name for key in ("dtype", "torch_dtype") if table.get(key)}
 
     # `transformers.js_config` is no part: its dtype is that of other files.
     parts = {key: part | named(part) for key, part in model_config.items() if isinstance(part, dict) and "." not in key}

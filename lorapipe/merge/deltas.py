@@ -60,12 +60,3 @@ class Delta:
         """The weight as [experts, outputs, inputs]; a view, if it is contiguous."""
         experts, outputs = self.adapter.up.shape[:2]
         return weight.reshape(experts, -1, outputs).mT if self.is_transposed else weight.reshape(experts, outputs, -1)
-
-
-def rounded_in_blocks(weight: Tensor, rounder: Rounder) -> Tensor:
-    """For a weight that the adapter holds whole."""
-    rounded = torch.empty(weight.shape, dtype=rounder.dtype)
-    blocks = (tensor.flatten().split(ELEMENTS_AT_ONCE) for tensor in (weight, rounded))
-    for source, target in zip(*blocks, strict=True):
-        target.copy_(rounder(source))
-    return rounded

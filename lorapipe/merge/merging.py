@@ -19,7 +19,6 @@ from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
 from lorapipe.merge.adapter import Adapter
 from lorapipe.merge.base import Base, DequantizedBase, trained_base_keys
-from lorapipe.merge.deltas import rounded_in_blocks
 from lorapipe.merge.model_files import ModelFiles, model_card
 from lorapipe.merge.rounding import ROUNDINGS, Rounder, RoundingTotals
 from lorapipe.models.lora.peft_config import read_lora_config
@@ -131,7 +130,7 @@ class MergedWeights:
         rounder = Rounder(self._rounding, dtype, seed_name)
         if delta := self.adapter.deltas.get(name):
             return delta.added_to(weight, rounder, self.totals)
-        return weight.to(dtype) if whole is None or whole.dtype == dtype else rounded_in_blocks(whole, rounder)
+        return weight.to(dtype) if whole is None or whole.dtype == dtype else rounder(whole)
 
     def _check_vocabulary(self) -> None:
         skeleton, size = self.base.skeleton, self.adapter.vocab_size

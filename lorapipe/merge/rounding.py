@@ -9,6 +9,8 @@ from torch import Tensor
 from lorapipe.core.seeds import derive_seed
 
 ROUNDINGS = ("stochastic", "nearest")
+DRAWS_AT_ONCE = 2**16
+"""Few enough for the intermediate tensors to stay in the processor's cache."""
 
 
 @dataclass
@@ -41,11 +43,18 @@ class Rounder:
         self._generator = np.random.default_rng(derive_seed("rounding", weight_name))
 
     def __call__(self, exact: Tensor) -> Tensor:
-        nearest = exact.to(self.dtype)
         if not self._is_stochastic:
-            return nearest
-        remainder = exact.float() - nearest
+            return exact.to(self.dtype)
+        rounded = torch.empty(exact.shape, dtype=self.dtype)
+        pieces = (tensor.flatten().split(DRAWS_AT_ONCE) for tensor in (exact, rounded))
+        for source, target in zip(*pieces, strict=True):
+            target.copy_(self._draw_neighbours(source.float()))
+        return rounded
+
+    def _draw_neighbours(self, exact: Tensor) -> Tensor:
+        nearest = exact.to(self.dtype)
+        remainder = exact - nearest
         other = torch.nextafter(nearest, (remainder * torch.inf).to(self.dtype))
-        draws = torch.from_numpy(self._generator.random(tuple(exact.shape), dtype=np.float32))
+        draws = torch.from_numpy(self._generator.random(len(exact), dtype=np.float32))
         # Where nothing remains, `other` is NaN and the comparison is false.
-        return torch.where(draws < remainder.div_(other - nearest), other, nearest)
+        return torch.where(draws < remainder / (other - nearest), other, nearest)
