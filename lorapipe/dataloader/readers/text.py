@@ -23,7 +23,7 @@ def read_text(path: Path) -> Iterator[Record]:
             ahead = file.read(PIECE_CHARACTERS)
             if len(ahead) < PIECE_CHARACTERS:
                 text, ahead = text + ahead, ""
-            cut = _first_boundary(ahead)
+            cut = first_boundary(ahead)
             text, ahead = text + ahead[:cut], ahead[cut:]
             if fault := _NOT_TEXT.search(text):
                 line += text.count("\n", 0, fault.start())
@@ -33,5 +33,5 @@ def read_text(path: Path) -> Iterator[Record]:
             text, line, begins = ahead, line + text.count("\n"), False
 
 
-def _first_boundary(text: str) -> int:
+def first_boundary(text: str) -> int:
     return next((match.start() for boundary in _BOUNDARIES if (match := boundary.search(text))), 0)

@@ -30,7 +30,7 @@ from lorapipe.errors import UserError
 logger = logging.getLogger(__name__)
 
 # Raise it with any change to the stored form, or to the tokens that a row gets.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 _SECONDS_BETWEEN_LINES = 30
 
 
