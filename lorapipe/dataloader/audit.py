@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,40 +13,47 @@ from lorapipe.core.batch import IGNORED, Row, TokenSequence
 from lorapipe.core.console import console
 from lorapipe.dataloader.batching.loader import PipelineDataLoader
 from lorapipe.dataloader.batching.rows import Numbers, RowSet, Selection
-from lorapipe.dataloader.examples import excerpt, printable
+from lorapipe.dataloader.examples import printable
 from lorapipe.dataloader.prepare import PreparedData
+from lorapipe.dataloader.readers.listing import Listing
 
 logger = logging.getLogger(__name__)
 
 _HISTOGRAM_BARS = 8
 _BAR_WIDTH = 30
 _SHOWN_RUN_CHARACTERS = 4000
+_WARNED_COLUMNS = 20
 
 
 def print_summary(data: PreparedData, loader: PipelineDataLoader) -> None:
     """A line for each dataset, and a warning for each fault."""
     for title, selection, faults in _selections(data):
-        logger.info("%s: %s", printable(title), _size(selection))
+        logger.info("%s: %s", _one_line(title), _size(selection))
         if found := "; ".join(f"{what}: {count:,}" for what, count in faults.items() if count):
-            logger.warning("%s: %s", printable(selection.name), found)
+            logger.warning("%s: %s", _one_line(selection.name), printable(found))
             for message in selection.store.report.skipped[:1]:
                 logger.warning("The first that was skipped: %s", message)
+        if faults:
+            for warning in _warnings(selection):
+                logger.warning("%s: %s", _one_line(selection.name), _one_line(warning))
     for line in (*_dates(data), _batches(loader)):
         logger.info("%s", line)
 
 
 def print_audit(data: PreparedData, loader: PipelineDataLoader) -> None:
     for title, selection, faults in _selections(data):
-        console.print(Text.assemble((printable(title), "bold"), f": {_size(selection)}"))
+        console.print(Text.assemble((_one_line(title), "bold"), f": {_size(selection)}"))
         if faults:
             report = selection.store.report
+            for listing in selection.store.listings:
+                _print_files(listing)
             console.print(f"  read: {report.read:,} ({', '.join(report.shapes)})")
             for what, count in faults.items():
-                console.print(f"  {what}: {count:,}", style="yellow" if count else None)
+                console.print(f"  {printable(what)}: {count:,}", style="yellow" if count else None)
             for message in report.skipped:
                 console.print(f"    skipped {message}")
             if report.unused_columns:
-                console.print(f"  columns not read: {excerpt(report.unused_columns, 300)}")
+                console.print(f"  not read: {_one_line(', '.join(report.unused_columns))}", style="yellow")
             if report.stop_tokens:
                 console.print(f"  stop tokens: {printable(' '.join(report.stop_tokens))}")
         for line in _histogram(selection.facts("lengths").max(axis=1)):
@@ -75,6 +83,32 @@ def _selections(data: PreparedData) -> Iterator[tuple[str, Selection, dict[str, 
         yield f"{name} (eval)", rows.selections[0], {} if is_held_out else _faults(rows.selections[0], {})
 
 
+def _warnings(selection: Selection) -> Iterator[str]:
+    for listing in selection.store.listings:
+        yield from listing.warnings
+    if unread := selection.store.report.unused_columns:
+        more = f" and {len(unread) - _WARNED_COLUMNS:,} more" if len(unread) > _WARNED_COLUMNS else ""
+        yield (
+            f"not read: {', '.join(unread[:_WARNED_COLUMNS])}{more}. If they say nothing about what to train, "
+            "list them in the dataset's ignore_columns to silence this."
+        )
+
+
+def _print_files(listing: Listing) -> None:
+    if listing.remote:
+        console.print(f"  from: {_one_line(listing.remote)}")
+    for path in listing.read:
+        console.print(f"  file: {_one_line(path)}")
+    for path, reason in listing.left_out.items():
+        console.print(f"  left out: {_one_line(path)} ({reason})")
+    for warning in listing.warnings:
+        console.print(f"  warning: {_one_line(warning)}", style="yellow")
+
+
+def _one_line(name: str | Path) -> str:
+    return printable(str(name)).replace("\n", r"\n")
+
+
 def _size(selection: Selection) -> str:
     lengths = selection.facts("lengths")
     tokens, distinct = int(lengths.sum(dtype=np.int64)), np.count_nonzero(np.bincount(selection.rows))
@@ -94,7 +128,7 @@ def _faults(selection: Selection, evals: dict[str, RowSet]) -> dict[str, int]:
     }
     for name, rows in evals.items():
         shared = np.isin(selection.facts("digest"), rows.facts("digest"))
-        faults[f"rows shared with eval set {printable(name)}"] = len(np.unique(selection.rows[shared]))
+        faults[f"rows shared with eval set {_one_line(name)}"] = len(np.unique(selection.rows[shared]))
     return faults
 
 
@@ -127,7 +161,7 @@ def _histogram(lengths: Numbers) -> Iterator[str]:
 def _print_row(row: Row, tokenizer: Any, coloured: bool) -> None:
     sides = (", chosen", ", rejected") if len(row.sequences) == 2 else ("",)
     for side, sequence in zip(sides, row.sequences, strict=True):
-        title = f"{printable(row.dataset)}, row {row.index + 1}{side}"
+        title = f"{_one_line(row.dataset)}, row {row.index + 1}{side}"
         console.print(f"\n{title}: {len(sequence):,} tokens, {sequence.trained_tokens:,} trained", style="bold")
         text = Text()
         for run, is_trained in _runs(sequence, tokenizer):

@@ -107,7 +107,7 @@ class TrainStep:
                 "Step %d overflowed float16. The loss scale is now %g.", step.number, self._engine.loss_scale.value
             )
             return
-        names = [f"{row.dataset} row {row.index}" for row in step.rows]
+        names = [f"{row.dataset} row {row.index + 1}" for row in step.rows]
         more = f" and {len(names) - NAMED_ROWS} more" if len(names) > NAMED_ROWS else ""
         logger.warning(
             "Skipped step %d, whose loss or gradient is not finite. It had %s%s.",

@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from lorapipe.core.text import SAMPLE_BYTES
-from lorapipe.dataloader.readers import delimited, json_rows, text
+from lorapipe.dataloader.readers import delimited, json_files, json_stream, text
 from lorapipe.dataloader.readers.files import open_text
 from lorapipe.errors import UserError
 from tests.dataloader.support import chat, json_lines, reply, report_of, user
@@ -129,7 +129,7 @@ def test_odd_rows_are_kept_and_counted(space):
 
 
 def test_a_json_array_is_read_across_blocks(space, monkeypatch):
-    monkeypatch.setattr(json_rows, "_BLOCK", 7)
+    monkeypatch.setattr(json_stream, "_BLOCK", 7)
     assert space.texts(space.prepare(space.write("a.json", json.dumps(ROWS, indent=1))).train) == expected()
 
 
@@ -233,7 +233,7 @@ def test_a_broken_file_is_named_with_its_line_and_cause(space, name):
 
 @pytest.mark.parametrize("name", ["long.jsonl", "long.json", "long.csv"])
 def test_a_row_past_the_size_limit_is_refused(space, monkeypatch, name):
-    for module in (json_rows, delimited):
+    for module in (json_files, json_stream, delimited):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 100)
     row = {"text": "a" * 200}
     content = {"long.jsonl": [row], "long.json": json.dumps([row]), "long.csv": "text\n" + row["text"]}[name]

@@ -86,7 +86,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_its_rows_are_named(llama, adap
         tmp_path, llama, ROWS, init_adapter=adapter, epochs=2, pipeline_stages=2, prepare=partial(poison, [0])
     )
     assert "Skipped step 1" in run.output
-    assert "dataset0 row 7" in run.output
+    assert f"dataset0 row {len(ROWS)}" in run.output
+    assert "dataset0 row 0" not in run.output
     reference = load_model(llama, adapter)
     assert_same(gradients_in(run, step=2), gradients_of(reference, token_losses(reference, ROWS).mean()))
 

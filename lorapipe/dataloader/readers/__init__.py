@@ -1,16 +1,17 @@
 """Rows from files, folders and the Hub, each with the place where it stands."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lorapipe.core.hub_ids import is_hub_id
-from lorapipe.dataloader.readers import tables
 from lorapipe.dataloader.readers.delimited import read_delimited
-from lorapipe.dataloader.readers.files import FORMATS, content_digest, find_files, format_of, open_text
-from lorapipe.dataloader.readers.json_rows import read_json
-from lorapipe.dataloader.readers.record import IsHeader, Record
+from lorapipe.dataloader.readers.files import FORMATS, check_ahead, content_digest, format_of, open_bytes, open_text
+from lorapipe.dataloader.readers.hub import HubDataset
+from lorapipe.dataloader.readers.json_files import read_json
+from lorapipe.dataloader.readers.listing import Listing, list_files
+from lorapipe.dataloader.readers.record import IsHeader, Record, is_unicode
+from lorapipe.dataloader.readers.saved import list_saved, read_saved, saved_folder
 from lorapipe.dataloader.readers.text import read_text
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
@@ -19,22 +20,30 @@ from lorapipe.errors import UserError, did_you_mean
 class Reader:
     """The files or the Hub dataset that a source names."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, max_rows: int | None, cache: Path) -> None:
         self.source = source
+        self.unread_keys: set[str] = set()
+        """Keys beside the list of rows in a JSON file. They are found as the records are read."""
         if "://" in source.path:
             raise UserError(f"{source.path}: links are not fetched. Download the file, or give a Hub id: owner/name.")
-        self._saved = tables.saved_folder(source)
-        if self._saved:
-            self.files = sorted(path for path in self._saved.glob("*.arrow") if not path.name.startswith("cache-"))
-        else:
-            self.files = find_files(source.path, source.split)
-        self._is_on_hub = not (self.files or self._saved)
-        if self._is_on_hub and (format_of(Path(source.path)) or "/" not in source.path or not is_hub_id(source.path)):
+        self._saved = saved_folder(source)
+        self.listing = list_saved(source, self._saved) if self._saved else list_files(source.path, source.split)
+        self.files = self.listing.read
+        self._hub = None
+        if self.files or self._saved:
+            if source.subset:
+                raise UserError(
+                    f"{source.path}: `subset` is for Hub datasets. Point dataset_path at the subset's files."
+                )
+            if source.revision:
+                raise UserError(f"{source.path}: `revision` is for Hub datasets, and these are local files. Remove it.")
+        elif format_of(Path(source.path)) or "/" not in source.path or not is_hub_id(source.path):
             path = Path(source.path)
             neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
             raise UserError(f"{source.path}: no such file or folder.{did_you_mean(path.name, neighbours)}")
-        if source.subset and not self._is_on_hub:
-            raise UserError(f"{source.path}: `subset` is for Hub datasets. Point dataset_path at the subset's files.")
+        else:
+            self._hub = HubDataset(source, max_rows, cache)
+            self.listing = Listing(remote=self._hub.describe())
 
     @property
     def is_megatron(self) -> bool:
@@ -49,31 +58,28 @@ class Reader:
 
     def content(self) -> list[str]:
         """Changes when the rows do, and not when their files move."""
-        if self._is_on_hub:
-            return content_digest(Path(file["filename"]) for file in self._hub_dataset.cache_files)
-        return content_digest(self.files)
+        return self._hub.content() if self._hub else content_digest(self.files)
 
     def records(self, is_header: IsHeader) -> Iterator[Record]:
-        if self._is_on_hub:
-            yield from tables.read_dataset(self.source.path, self._hub_dataset)
+        if self._hub:
+            yield from self._hub.records()
         elif self._saved:
-            yield from tables.read_saved(self._saved)
+            yield from read_saved(self._saved)
         else:
             for path in self.files:
+                check_ahead(path)
                 yield from self._read_file(path, is_header)
-
-    @cached_property
-    def _hub_dataset(self) -> Any:
-        return tables.load_hub_dataset(self.source)
 
     def _read_file(self, path: Path, is_header: IsHeader) -> Iterator[Record]:
         match self._format(path):
             case "json":
-                return read_json(path, is_header)
+                return read_json(path, is_header, self.source.ignore_columns, self.unread_keys)
             case "csv":
-                return read_delimited(path, is_header)
+                return read_delimited(path, partial(self._is_legible_header, is_header))
             case "parquet" | "arrow":
-                return tables.read_table(path)
+                from lorapipe.dataloader.readers.tables import read_table  # pyarrow is slow to import.
+
+                return read_table(path)
             case "text":
                 return read_text(path)
         endings = ", ".join(ending for ending, name in FORMATS.items() if name != "megatron")
@@ -82,8 +88,15 @@ class Reader:
             "For running text, set dataset_type = 'textfile'; give Megatron files an entry of their own."
         )
 
+    def _is_legible_header(self, is_header: IsHeader, names: Sequence[str]) -> bool:
+        """A name that did not decode does no harm, unless it may be one that `columns` asks for."""
+        return is_header(names) and (all(map(is_unicode, names)) or "".join(self.source.columns.values()).isascii())
+
     def _format(self, path: Path) -> str | None:
         """By the ending. Spreadsheets save TSV as `.txt`, so there the config, or else the first row, decides."""
+        with open_bytes(path) as stored:
+            if stored.peek(8).startswith((b"PAR1\x15", b"ARROW1\0\0")):
+                return "parquet" if stored.peek(8).startswith(b"PAR1") else "arrow"
         named = format_of(path)
         if named not in (None, "text"):
             return named

@@ -1,12 +1,9 @@
-"""What every reader yields, and the limits that they all hold rows to."""
+"""What every reader yields."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-MAX_ROW_CHARACTERS = 32 * 2**20
-
-TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
-NOT_UTF8 = "the text is neither UTF-8 nor UTF-16; save the file as UTF-8"
+NOT_UTF8 = "the encoding is neither UTF-8 nor UTF-16, and may be Windows-1252 or the like; save the file as UTF-8"
 
 IsHeader = Callable[[Sequence[str]], bool]
 """Whether these names are the columns of a row that can be used."""

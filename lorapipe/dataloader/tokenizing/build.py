@@ -32,6 +32,7 @@ def build_rows(readers: Sequence[Reader], rules: RowRules, tokenizer: Any, folde
             _check_same_kind(first_block, block)
             writer.append(block)
             first_index = int(block.facts["index"][-1]) + 1
+        report.add(Report(unused_columns=sorted(reader.unread_keys)))
     if not writer.rows:
         raise UserError(_why_empty(readers[0].source.path, report))
     writer.finish(report, list(tokenizer.get_added_vocab().values()))

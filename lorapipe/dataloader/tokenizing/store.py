@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, TokenSequence
+from lorapipe.dataloader.readers.listing import Listing
 from lorapipe.dataloader.readers.megatron import IndexedDataset
 from lorapipe.dataloader.tokenizing.prefixes import find_prefix_groups
 
 FACTS = np.dtype(
     [
-        ("index", "<i8"),  # The row's number in its source, from 0.
+        ("index", "<i8"),  # The row's place in its source, from 0. Messages count from 1.
         ("lengths", "<i4", 2),  # The second is 0 unless the row is a preference pair.
         ("trained", "<i4"),
         ("pair_prefix", "<i4"),  # The beginning that a pair's two sequences compute once.
@@ -141,8 +142,10 @@ class StoreWriter:
 
 
 class Store:
-    def __init__(self, folder: Path, megatron_files: Sequence[Path] = ()) -> None:
+    def __init__(self, folder: Path, megatron_files: Sequence[Path] = (), listings: Sequence[Listing] = ()) -> None:
         self._folder, self._megatron_files = folder, megatron_files
+        self.listings = listings
+        """Where the rows come from today. It is not stored, since the files may have moved."""
         self.facts = self._map("facts", FACTS)
         stored = json.loads((folder / "report.json").read_text())
         self.report = TypeAdapter(Report).validate_python(stored["report"])
