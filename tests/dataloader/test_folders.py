@@ -67,6 +67,7 @@ def test_each_file_is_read_or_named_as_left_out(tmp_path, read, left_out, split)
         ["more.jsonl", "test.jsonl", "train.jsonl"],
         ["train_and_test.jsonl", "train.jsonl"],
         ["dev.jsonl", "test.jsonl"],
+        ["train/a.jsonl", "train/test.jsonl"],
     ],
     ids=" ".join,
 )

@@ -16,7 +16,6 @@ from lorapipe.errors import UserError
 from tests.dataloader.reading import rows_of, write_arrow
 from tests.dataloader.support import reply, user
 
-
 WRITERS = {"a.parquet": pq.write_table, "a.arrow": write_arrow}
 MOMENT = datetime(2024, 3, 15, 10, 30)
 VALUES = [
@@ -39,7 +38,6 @@ VALUES = [
     (pa.time64("ns"), time(7, 5, 1, 1), "07:05:01.000001"),
     (pa.duration("ms"), timedelta(seconds=100), "PT100S"),
     (pa.large_string(), "é", "é"),
-    (pa.string_view(), "longer than a view holds", "longer than a view holds"),
     (pa.dictionary(pa.int8(), pa.string()), "kind", "kind"),
     (pa.map_(pa.string(), pa.float32()), [("a", 0.1), ("b", None)], {"a": 0.1, "b": None}),
     (pa.list_(pa.float32(), 2), [0.1, 0.2], [0.1, 0.2]),
@@ -120,8 +118,13 @@ def test_layouts_that_only_arrow_has(tmp_path):
     either = pa.UnionArray.from_sparse(
         pa.array([0, 1, 0], pa.int8()), [pa.array([0.1, 0, 0.3], pa.float32()), pa.array(["", "x", ""])]
     )
-    write_arrow(pa.table({"text": runs, "either": either}), tmp_path / "a.arrow", compression="lz4")
-    assert [tuple(row.values()) for row in rows_of(tmp_path / "a.arrow")] == [("a", 0.1), ("a", "x"), ("b", 0.3)]
+    views = pa.array(["a", None, "longer than a view holds"], pa.string_view())
+    write_arrow(pa.table({"text": runs, "either": either, "view": views}), tmp_path / "a.arrow", compression="lz4")
+    assert [tuple(row.values()) for row in rows_of(tmp_path / "a.arrow")] == [
+        ("a", 0.1, "a"),
+        ("a", "x", None),
+        ("b", 0.3, "longer than a view holds"),
+    ]
 
 
 @pytest.mark.parametrize("name", WRITERS)

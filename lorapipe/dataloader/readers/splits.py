@@ -34,19 +34,21 @@ class _Name(NamedTuple):
 def splits_of(folder: Path, files: list[Path]) -> Splits:
     """`train.jsonl`, `test/0.parquet` and `math_dev.csv` name splits, as on the Hub. `Last Train.txt` is a title."""
     names = {path: _names(path.relative_to(folder)) for path in files}
-    everywhere = frozenset.intersection(*(_all_splits(parts) for parts in names.values())) if files else frozenset()
+    words = [_all_splits(parts) for parts in names.values()]
+    # A word that every file has beside another, as in `eval_train` and `eval_test`, does not tell them apart.
+    common = frozenset.intersection(*words) if words and min(map(len, words)) > 1 else frozenset()
+    common = common if all(each - common for each in words) else frozenset()
     siblings: dict[tuple[str, ...], set[frozenset[str]]] = defaultdict(set)
     for name in {name for parts in names.values() for name in parts}:
         siblings[name.other_words].add(name.splits)
-    are_titles = any(" " in path.name or not _all_splits(parts) for path, parts in names.items())
+    are_titles = not all(words) or any(" " in str(path.relative_to(folder)) for path in files)
 
     def split_of(path: Path) -> str | None:
-        marked = [name for name in names[path] if name.splits]
+        marked = [name for name in names[path] if name.splits - common]
         if are_titles and format_of(path) == "text":
             marked = [name for name in marked if not name.other_words or len(siblings[name.other_words]) > 1]
-        # A word that every file has, as in `eval_train` and `eval_test`, does not tell them apart.
-        marked.sort(key=lambda name: (name.splits <= everywhere, bool(name.other_words)))
-        return "+".join(sorted(marked[0].splits - everywhere or marked[0].splits)) if marked else None
+        bare = [name for name in marked if not name.other_words]
+        return "+".join(sorted(_all_splits(bare or marked) - common)) or None
 
     return {path: split_of(path) for path in files}
 
