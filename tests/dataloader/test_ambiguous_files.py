@@ -72,6 +72,17 @@ def test_a_header_is_found_below_any_number_of_empty_lines(tmp_path):
     assert rows_of(tmp_path / "a.csv") == ROWS[:1]
 
 
+def test_what_a_spreadsheet_puts_around_the_rows_is_not_trained(space):
+    data = space.prepare(space.write("a.csv", "prompt,completion,cost\n,,USD\nTotal,4,1\nQ,A,2\n, ,0\n"))
+    assert space.trained(data.train) == [["4<|im_end|>"], ["A<|im_end|>"]]
+    assert (report_of(data).read, report_of(data).dropped) == (4, {"no prompt and no reply": 2})
+    for total in ('Total,,"1,204.75"', "TOTAL:,7,3"):
+        with pytest.raises(UserError, match="line 3: the last row looks like a row of totals"):
+            rows_of(space.write("a.csv", f"prompt,completion,cost\nQ,7,2\n{total}\n,,\n"))
+    with pytest.raises(UserError, match="Markdown code fence"):
+        rows_of(space.write("a.csv", "```csv\ntext\nA line.\n```\n"))
+
+
 def tar_of(content):
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
         archive.addfile(tarfile.TarInfo("rows.jsonl"), io.BytesIO(content))

@@ -139,8 +139,9 @@ def test_rows_are_counted_from_one_across_batches_and_empty_rows(tmp_path, name)
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_table_is_known_by_its_content_and_its_columns_must_differ(tmp_path, name):
-    WRITERS[name](pa.table({"text": ["a"]}), tmp_path / "misnamed.jsonl")
-    assert rows_of(tmp_path / "misnamed.jsonl") == [{"text": "a"}]
+    for misnamed in ("b.jsonl", "b.parquet", "b.arrow", "b"):
+        WRITERS[name](pa.table({"text": ["a"]}), tmp_path / misnamed)
+        assert rows_of(tmp_path / misnamed) == [{"text": "a"}]
     WRITERS[name](pa.table([["a"], ["b"]], ["text", "text"]), tmp_path / name)
     with pytest.raises(UserError, match="two columns have one name"):
         rows_of(tmp_path / name)

@@ -6,11 +6,18 @@ from pathlib import Path
 
 from lorapipe.core.hub_ids import is_hub_id
 from lorapipe.dataloader.readers.delimited import read_delimited
-from lorapipe.dataloader.readers.files import FORMATS, check_ahead, content_digest, format_of, open_bytes, open_text
+from lorapipe.dataloader.readers.files import (
+    FORMATS,
+    check_ahead,
+    content_digest,
+    format_by_content,
+    format_of,
+    open_text,
+)
 from lorapipe.dataloader.readers.hub import HubDataset
 from lorapipe.dataloader.readers.json_files import read_json
 from lorapipe.dataloader.readers.listing import Listing, list_files
-from lorapipe.dataloader.readers.record import IsHeader, Record, is_unicode
+from lorapipe.dataloader.readers.record import IsHeader, Record, Unread, is_unicode
 from lorapipe.dataloader.readers.saved import list_saved, read_saved, saved_folder
 from lorapipe.dataloader.readers.text import read_text
 from lorapipe.dataloader.source import Source
@@ -22,8 +29,8 @@ class Reader:
 
     def __init__(self, source: Source, max_rows: int | None, cache: Path) -> None:
         self.source = source
-        self.unread_keys: set[str] = set()
-        """Keys beside the list of rows in a JSON file. They are found as the records are read."""
+        self.unread = Unread()
+        """Filled as the records are read."""
         if "://" in source.path:
             raise UserError(f"{source.path}: links are not fetched. Download the file, or give a Hub id: owner/name.")
         self._saved = saved_folder(source)
@@ -71,15 +78,15 @@ class Reader:
                 yield from self._read_file(path, is_header)
 
     def _read_file(self, path: Path, is_header: IsHeader) -> Iterator[Record]:
-        match self._format(path):
+        match kind := self._format(path):
             case "json":
-                return read_json(path, is_header, self.source.ignore_columns, self.unread_keys)
+                return read_json(path, is_header, self.source.ignore_columns, self.unread)
             case "csv":
-                return read_delimited(path, partial(self._is_legible_header, is_header))
+                return read_delimited(path, partial(self._is_legible_header, is_header), self.unread)
             case "parquet" | "arrow":
                 from lorapipe.dataloader.readers.tables import read_table  # pyarrow is slow to import.
 
-                return read_table(path)
+                return read_table(path, kind)
             case "text":
                 return read_text(path)
         endings = ", ".join(ending for ending, name in FORMATS.items() if name != "megatron")
@@ -94,10 +101,7 @@ class Reader:
 
     def _format(self, path: Path) -> str | None:
         """By the ending. Spreadsheets save TSV as `.txt`, so there the config, or else the first row, decides."""
-        with open_bytes(path) as stored:
-            if stored.peek(8).startswith((b"PAR1\x15", b"ARROW1\0\0")):
-                return "parquet" if stored.peek(8).startswith(b"PAR1") else "arrow"
-        named = format_of(path)
+        named = format_by_content(path) or format_of(path)
         if named not in (None, "text"):
             return named
         if self.source.dataset_type == "textfile":

@@ -50,6 +50,7 @@ def sizes(array: Any) -> Sizes:
         ends = np.cumsum(lengths)
         return 1 + (lengths if types.is_integer(items.type) else _sums(sizes(items), ends - lengths, ends))
     if types.is_string_view(kind) or types.is_binary_view(kind):
+        array.view(pa.binary_view()).validate(full=True)
         # A view is 16 bytes, and begins with its length. No kernel reads that without copying the text.
         stored = np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset)[::4]
         return np.where(array.is_valid(), stored.astype(np.int64), 0)

@@ -56,6 +56,15 @@ def format_of(path: Path) -> str | None:
     return FORMATS.get(without_compression(path).suffix.lower())
 
 
+def format_by_content(path: Path) -> str | None:
+    """Parquet and Arrow are known by their first bytes, whatever the file is called."""
+    with open_bytes(path) as file:
+        start = file.peek(8)
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    return "arrow" if start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")) else None
+
+
 def find_files(pattern: str) -> list[Path]:
     """What a path, a Megatron prefix or a glob names, in a fixed order. A name that exists is never a glob."""
     path = Path(pattern)

@@ -11,7 +11,7 @@ from lorapipe.dataloader.readers.files import open_text
 from lorapipe.dataloader.readers.json_rows import parse_json
 from lorapipe.dataloader.readers.json_stream import BLANK, JsonStream
 from lorapipe.dataloader.readers.limits import MAX_ROW_CHARACTERS, TOO_LONG
-from lorapipe.dataloader.readers.record import IsHeader, Record
+from lorapipe.dataloader.readers.record import IsHeader, Record, Unread
 from lorapipe.errors import UserError
 
 _BLOCK = 2**20
@@ -40,8 +40,8 @@ class _Outline:
     lists_named_as_rows: list[str] = field(default_factory=list)
 
 
-def read_json(path: Path, is_header: IsHeader, ignored: Collection[str], unread_keys: set[str]) -> Iterator[Record]:
-    """The keys beside a list of rows go into `unread_keys`, unless they are `ignored`."""
+def read_json(path: Path, is_header: IsHeader, ignored: Collection[str], unread: Unread) -> Iterator[Record]:
+    """The keys beside a list of rows go into `unread`, unless they are `ignored`."""
     ignored = {name.casefold() for name in ignored}
     with open_text(path) as file:
         has_one_row_a_line = _has_one_row_a_line(file)
@@ -64,7 +64,7 @@ def read_json(path: Path, is_header: IsHeader, ignored: Collection[str], unread_
                 f"{path}: {shared[0]!r} stands beside the rows in {lists[0]!r}, and would not be trained. "
                 "Put it in each row, or name it in ignore_columns."
             )
-        unread_keys.update(others)
+        unread.keys.update(others)
         stream = JsonStream(path, file)
         stream.peek()
         for key in stream.keys():  # noqa: SIM118

@@ -7,6 +7,13 @@ from lorapipe.dataloader.examples import BadRowError
 from lorapipe.dataloader.readers.limits import MAX_NESTING, TOO_DEEP
 from lorapipe.dataloader.readers.record import NOT_UTF8, is_unicode
 
+# By what stands where the fault is.
+_ADVICE = {
+    "'": "write it with json.dumps, not as Python prints it",
+    "```": "remove the Markdown code fence",
+    **dict.fromkeys(("//", "/*", "#"), "JSON has no comments"),
+}
+
 
 class WrittenFloat(float):
     """Remembers its spelling: an answer of `1.50` is trained as that, not as `1.5`."""
@@ -67,5 +74,7 @@ def not_json(error: ValueError) -> str:
 
 def syntax_fault(error: json.JSONDecodeError) -> str:
     found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
-    advice = "; write it with json.dumps, not as Python prints it" if found.startswith("'") else ""
+    advice = next((f"; {advice}" for start, advice in _ADVICE.items() if found.startswith(start)), "")
+    if found.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
+        advice = "; remove the comma before it"
     return f"{error.msg.removesuffix(' at')} at {repr(found) if found else 'its end'}{advice}"

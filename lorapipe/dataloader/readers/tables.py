@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from lorapipe.dataloader.examples import BadRowError
 from lorapipe.dataloader.readers.arrow_values import Sizes, nesting, sizes, values
-from lorapipe.dataloader.readers.files import format_of, open_bytes
+from lorapipe.dataloader.readers.files import open_bytes
 from lorapipe.dataloader.readers.limits import (
     CHECKED_AHEAD,
     MAX_NESTING,
@@ -38,10 +38,9 @@ _Measured = tuple[Any, Sizes]
 """A batch, and the size of each of its rows."""
 
 
-def read_table(path: Path) -> Iterator[Record]:
-    with _open_seekable(path) as file, _decoding(path):
-        is_parquet = file.read(4) == b"PAR1" or format_of(path) == "parquet"
-        yield from _records(str(path), _read_parquet(path, file) if is_parquet else _read_arrow(path, file))
+def read_table(path: Path, kind: str) -> Iterator[Record]:
+    with _open_seekable(path) as file, _decoding(path, kind):
+        yield from _records(str(path), _read_parquet(path, file) if kind == "parquet" else _read_arrow(path, file))
 
 
 def read_batches(name: str, batches: Iterable[Any]) -> Iterator[Record]:
@@ -61,7 +60,7 @@ def _open_seekable(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _decoding(path: Path) -> Iterator[None]:
+def _decoding(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -75,7 +74,7 @@ def _decoding(path: Path) -> Iterator[None]:
         if "too deeply nested" in str(error) or "recursion depth" in str(error):
             raise UserError(f"{path}: {TOO_DEEP}.") from error
         cause = " ".join(str(error).split())
-        raise UserError(f"{path}: the file is damaged, or is not {format_of(path)} ({cause}).") from error
+        raise UserError(f"{path}: the file is damaged, or is not {kind} ({cause}).") from error
 
 
 def _read_parquet(path: Path, file: IO[bytes]) -> Iterator[_Measured]:

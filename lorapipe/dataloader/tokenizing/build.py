@@ -32,7 +32,9 @@ def build_rows(readers: Sequence[Reader], rules: RowRules, tokenizer: Any, folde
             _check_same_kind(first_block, block)
             writer.append(block)
             first_index = int(block.facts["index"][-1]) + 1
-        report.add(Report(unused_columns=sorted(reader.unread_keys)))
+        report.add(Report(read=reader.unread.blank_rows, unused_columns=sorted(reader.unread.keys)))
+        if reader.unread.blank_rows:
+            report.dropped["no prompt and no reply"] += reader.unread.blank_rows
     if not writer.rows:
         raise UserError(_why_empty(readers[0].source.path, report))
     writer.finish(report, list(tokenizer.get_added_vocab().values()))
