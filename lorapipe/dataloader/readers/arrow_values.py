@@ -93,7 +93,7 @@ def values(array: Any) -> list[Any]:
     if types.is_float16(kind):
         return _with_nulls(array, array.to_numpy(zero_copy_only=False).astype(str).astype(float).tolist())
     if (types.is_integer(kind) or types.is_float64(kind)) and not array.null_count:
-        return array.to_numpy().tolist()
+        return np.from_dlpack(array).tolist()
     return array.to_pylist()
 
 
@@ -194,7 +194,9 @@ def _with_nulls(array: Any, converted: list[Any]) -> list[Any]:
 
 
 def _integers(array: Any, null: int = 0) -> Sizes:
-    return array.cast(pa.int64()).fill_null(null).to_numpy()
+    array = array.cast(pa.int64())
+    # `to_numpy` would import pandas, which takes longer than reading a small file.
+    return np.from_dlpack(array.fill_null(null) if array.null_count else array)
 
 
 def _lengths(array: Any) -> Sizes:

@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -90,7 +90,7 @@ def _read_parquet(path: Path, file: IO[bytes]) -> Iterator[_Measured]:
     return _within_expansion(path, batches)
 
 
-def _row_widths(path: Path, parquet: Any, reopen: Any) -> list[int]:
+def _row_widths(path: Path, parquet: Any, reopen: Callable[..., Any]) -> list[int]:
     """The bytes to expect of a row, in each row group. A file past the limits is refused on the way."""
     stored, metadata, schema = path.stat().st_size, parquet.metadata, parquet.schema
     leaves = [schema.column(at) for at in range(metadata.num_columns)]
@@ -143,8 +143,7 @@ def _read_arrow(path: Path, file: IO[bytes]) -> Iterator[_Measured]:
     stored = path.stat().st_size
     check_expansion(path, stored, _compressed_buffer_bytes(file))
     if stored <= CHECKED_AHEAD:
-        for measured in _within_expansion(path, _arrow_batches(file)):
-            del measured
+        deque(_within_expansion(path, _arrow_batches(file)), maxlen=0)  # Only for its checks.
     return _within_expansion(path, _arrow_batches(file))
 
 
