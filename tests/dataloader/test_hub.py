@@ -1,6 +1,8 @@
 """Hub datasets, read by the real `datasets` from a mock."""
 
 import io
+import random
+import time
 
 import datasets
 import huggingface_hub
@@ -8,8 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from lorapipe.dataloader.readers import Reader
+from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError
 from tests.dataloader.mock_hub import MockHub
+from tests.dataloader.reading import is_header
 from tests.dataloader.support import chat, json_lines
 
 
@@ -69,6 +74,17 @@ def test_max_rows_fetches_only_the_first_files_and_only_once(space, hub, ending)
     assert replies(space, max_rows=4) == ["b0", "b1", "b2", "b3"]
 
 
+def test_max_rows_fetches_only_the_start_of_one_large_file(space, hub):
+    noise = [random.Random(number).randbytes(10**6) for number in range(48)]
+    table = pa.table({"prompt": ["Q"] * 48, "completion": [f"a{number}" for number in range(48)], "noise": noise})
+    pq.write_table(table, file := io.BytesIO(), row_group_size=1, compression="none")
+    hub.commit({"train.parquet": file.getvalue()}, "main")
+    records = Reader(Source("owner/set"), 2, space.folder).records(is_header)
+    assert [next(records).value["completion"] for _ in range(2)] == ["a0", "a1"]
+    time.sleep(0.5)  # While rows are tokenized, nothing may be fetched in the background.
+    assert hub.sent["train.parquet"] < file.tell() / 3
+
+
 def test_streamed_rows_are_found_in_the_cache_without_the_hub(space, hub, monkeypatch):
     commit = hub.commit(shards("a"), "main")
     replies(space, max_rows=2)
@@ -80,8 +96,9 @@ def test_streamed_rows_are_found_in_the_cache_without_the_hub(space, hub, monkey
         replies(space, max_rows=3)
 
 
-def test_a_slice_of_a_split_is_read_with_max_rows(space, hub):
-    hub.commit(shards("a"), "main")
+def test_a_slice_or_a_sum_of_splits_is_read_with_max_rows(space, hub):
+    hub.commit(shards("a") | {"test.jsonl": json_lines([chat("Q", "held")]).encode()}, "main")
+    assert replies(space, split="test+train", max_rows=2) == ["held", "a0"]
     assert replies(space, split="train[4:]", max_rows=2) == ["a4", "a5"]
 
 

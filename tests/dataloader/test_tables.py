@@ -105,6 +105,15 @@ def test_far_off_dates_in_unread_columns_are_read(space, name):
     assert space.trained(space.prepare(space.folder / name).train) == [["A<|im_end|>"]]
 
 
+def test_a_converted_spreadsheet_loses_its_units_and_is_refused_for_its_totals(tmp_path):
+    table = pa.table([["", "Q", "Total"], ["", "A", ""], [None, 2.5, 2.5]], ["prompt", "completion", "cost"])
+    pq.write_table(table[:2], tmp_path / "a.parquet")
+    assert rows_of(tmp_path / "a.parquet") == [{"prompt": "Q", "completion": "A", "cost": 2.5}]
+    pq.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="row 3: the last row looks like a row of totals"):
+        rows_of(tmp_path / "a.parquet")
+
+
 def test_a_picture_keeps_its_column_and_its_bytes(tmp_path):
     rows = [{"text": "a", "image": {"bytes": b"\x89PNG", "path": "a.png"}, "blob": b"plain"}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")

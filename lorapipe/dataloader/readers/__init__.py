@@ -19,6 +19,7 @@ from lorapipe.dataloader.readers.json_files import read_json
 from lorapipe.dataloader.readers.listing import Listing, list_files
 from lorapipe.dataloader.readers.record import IsHeader, Record, Unread, is_unicode
 from lorapipe.dataloader.readers.saved import list_saved, read_saved, saved_folder
+from lorapipe.dataloader.readers.spreadsheets import data_rows
 from lorapipe.dataloader.readers.text import read_text
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
@@ -82,11 +83,12 @@ class Reader:
             case "json":
                 return read_json(path, is_header, self.source.ignore_columns, self.unread)
             case "csv":
-                return read_delimited(path, partial(self._is_legible_header, is_header), self.unread)
+                records = read_delimited(path, partial(self._is_legible_header, is_header))
+                return data_rows(records, is_header, self.unread)
             case "parquet" | "arrow":
                 from lorapipe.dataloader.readers.tables import read_table  # pyarrow is slow to import.
 
-                return read_table(path, kind)
+                return data_rows(read_table(path, kind), is_header, self.unread)
             case "text":
                 return read_text(path)
         endings = ", ".join(ending for ending, name in FORMATS.items() if name != "megatron")

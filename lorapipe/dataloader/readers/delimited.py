@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO
@@ -13,13 +12,11 @@ from typing import IO
 from lorapipe.dataloader.examples import BadRowError, excerpt
 from lorapipe.dataloader.readers.files import open_text
 from lorapipe.dataloader.readers.limits import MAX_ROW_CHARACTERS, TOO_LONG
-from lorapipe.dataloader.readers.record import NOT_UTF8, IsHeader, Record, Unread, is_unicode
+from lorapipe.dataloader.readers.record import NOT_UTF8, IsHeader, Record, is_unicode
 from lorapipe.errors import UserError
 
 _HEADER_WITHIN_LINES = 30
 _HEADER_WITHIN_CHARACTERS = 2**20
-_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
-_NO_WORD = re.compile(r"[\W\d]*")
 
 
 @dataclass(frozen=True)
@@ -72,36 +69,7 @@ class _Table:
         return False
 
 
-def read_delimited(path: Path, is_header: IsHeader, unread: Unread) -> Iterator[Record]:
-    @lru_cache(maxsize=1024)
-    def is_blank(blank: tuple[str, ...], filled: tuple[str, ...]) -> bool:
-        """Whether both sides of the exchange are missing. An empty document is counted where it is tokenized."""
-        return is_header(blank) and not is_header(filled) and not any(is_header([name]) for name in blank)
-
-    for record in _with_checked_end(_records(path, is_header)):
-        if isinstance(row := record.value, dict) and not all(map(str.strip, row.values())):
-            blank = tuple(name for name, cell in row.items() if not cell.strip())
-            if is_blank(blank, tuple(name for name, cell in row.items() if cell.strip())):
-                unread.blank_rows += 1
-                continue
-        yield record
-
-
-def _with_checked_end(records: Iterator[Record]) -> Iterator[Record]:
-    """The last row may be no data, but the totals that a spreadsheet puts below a table."""
-    held = None
-    for record in records:
-        if held:
-            yield held
-        first, *others = record.value.values() if isinstance(record.value, dict) and record.value else [""]
-        held = record if others and _TOTAL.fullmatch(first) and all(map(_NO_WORD.fullmatch, others)) else None
-        if not held:
-            yield record
-    if held:
-        yield held._replace(value=BadRowError("the last row looks like a row of totals; remove it"))
-
-
-def _records(path: Path, is_header: IsHeader) -> Iterator[Record]:
+def read_delimited(path: Path, is_header: IsHeader) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     with open_text(path) as file:
         lines = _lines(path, file)

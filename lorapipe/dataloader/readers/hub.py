@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +26,11 @@ _LOOK_UP_SECONDS = 30
 class HubDataset:
     def __init__(self, source: Source, max_rows: int | None, cache: Path) -> None:
         self._source, self._max_rows, self._cache = source, max_rows, cache
+        self._split = source.split or "train"
 
     def describe(self) -> str:
         source = self._source
-        parts = {"subset": source.subset, "split": source.split or "train", "revision": source.revision}
+        parts = {"subset": source.subset, "split": self._split, "revision": source.revision}
         parts |= {"commit": self._streamed_commit, "files": " ".join(source.hub_files)}
         return ", ".join([f"{source.path} on the Hub", *(f"{key} {value}" for key, value in parts.items() if value)])
 
@@ -40,18 +40,19 @@ class HubDataset:
         return content_digest(Path(file["filename"]) for file in self._downloaded.cache_files)
 
     def records(self) -> Iterator[Record]:
+        from lorapipe.dataloader.readers.tables import read_arrow_tables  # pyarrow is slow to import.
+
         name, commit, max_rows = self._source.path, self._streamed_commit, self._max_rows
         with self._asking():
             if commit and max_rows:
-                stream = self._load(revision=commit, streaming=True)
-                yield from islice(read_dataset(name, stream, min(max_rows, _STREAMED_BATCH_ROWS)), max_rows)
+                yield from read_arrow_tables(name, self._streamed_tables(commit, min(max_rows, _STREAMED_BATCH_ROWS)))
             else:
                 yield from read_dataset(name, self._downloaded)
 
     @cached_property
     def _downloaded(self) -> Any:
         with self._asking():
-            return self._load(revision=self._source.revision)
+            return self._load(self._split, self._source.revision)
 
     @cached_property
     def _streamed_commit(self) -> str | None:
@@ -60,8 +61,8 @@ class HubDataset:
         from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
         source = self._source
-        # `datasets` cannot stream a slice, as in `train[:10%]`.
-        if self._max_rows is None or "[" in (source.split or ""):
+        # `datasets` cannot stream a slice, as in `train[:10%]`. `all` does not name the splits to stream.
+        if self._max_rows is None or "[" in self._split or self._split == "all":
             return None
         key = xxhash.xxh3_64_hexdigest(json.dumps([source.path, source.revision]).encode())
         last_seen = self._cache / f"hub-{key}.json"
@@ -81,13 +82,20 @@ class HubDataset:
             write_atomically(last_seen, json.dumps({"commit": commit}))
         return commit
 
-    def _load(self, **options: Any) -> Any:
+    def _streamed_tables(self, commit: str, batch_rows: int) -> Iterator[Any]:
+        for split in self._split.split("+"):
+            stream = self._load(split.strip(), commit, streaming=True)
+            # Left whole, a Parquet file goes on downloading in the background. In shards, a row group is fetched when
+            # it is reached. One file is cut at a time, since that fetches its footer.
+            for number in range(stream.num_shards):
+                yield from stream.shard(stream.num_shards, number).reshard().with_format("arrow").iter(batch_rows)
+
+    def _load(self, split: str, revision: str | None, streaming: bool = False) -> Any:
         import datasets
 
-        source = self._source
-        files = list(source.hub_files) or None
+        source, files = self._source, list(self._source.hub_files) or None
         return datasets.load_dataset(
-            source.path, source.subset, split=source.split or "train", data_files=files, **options
+            source.path, source.subset, split=split, revision=revision, data_files=files, streaming=streaming
         )
 
     @contextmanager

@@ -10,6 +10,8 @@ from lorapipe.dataloader.readers.record import Record
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
 
+_BATCH_ROWS = 1024
+
 
 def saved_folder(source: Source) -> Path | None:
     """The folder of the source's split, when `save_to_disk` wrote it."""
@@ -55,9 +57,8 @@ def read_saved(folder: Path) -> Iterator[Record]:
     return read_dataset(str(folder), dataset)
 
 
-def read_dataset(name: str, dataset: Any, batch_rows: int = 1024) -> Iterator[Record]:
+def read_dataset(name: str, dataset: Any) -> Iterator[Record]:
     """As Arrow, so that values become what they do in a file, and no picture is decoded."""
-    from lorapipe.dataloader.readers.tables import read_batches
+    from lorapipe.dataloader.readers.tables import read_arrow_tables
 
-    tables = dataset.with_format("arrow").iter(batch_rows)
-    return read_batches(name, (batch for table in tables for batch in table.to_batches()))
+    return read_arrow_tables(name, dataset.with_format("arrow").iter(_BATCH_ROWS))

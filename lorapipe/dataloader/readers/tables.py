@@ -43,8 +43,8 @@ def read_table(path: Path, kind: str) -> Iterator[Record]:
         yield from _records(str(path), _read_parquet(path, file) if kind == "parquet" else _read_arrow(path, file))
 
 
-def read_batches(name: str, batches: Iterable[Any]) -> Iterator[Record]:
-    return _records(name, ((batch, _row_sizes(name, batch)) for batch in batches))
+def read_arrow_tables(name: str, tables: Iterable[Any]) -> Iterator[Record]:
+    return _records(name, ((batch, _row_sizes(name, batch)) for table in tables for batch in table.to_batches()))
 
 
 @contextmanager
@@ -192,7 +192,7 @@ def _row_sizes(name: str, batch: Any) -> Sizes:
 
 
 def _check_schema(name: str, schema: Any) -> None:
-    if twice := [column for column, count in Counter(schema.names).items() if count > 1]:
+    if twice := [column for column, count in Counter(schema.names).items() if column and count > 1]:
         raise UserError(f"{name}: two columns have one name: {twice}.")
     for field in schema:
         if nesting(field.type) >= MAX_NESTING:
