@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _STREAMED_BATCH_ROWS = 256
 _LOOK_UP_SECONDS = 30
+_READ_AHEAD_BYTES = 2**19  # The default of 5 MB would be fetched again for each row group.
 
 
 class HubDataset:
@@ -94,8 +95,9 @@ class HubDataset:
         import datasets
 
         source, files = self._source, list(self._source.hub_files) or None
+        options = {"streaming": True, "storage_options": {"hf": {"block_size": _READ_AHEAD_BYTES}}} if streaming else {}
         return datasets.load_dataset(
-            source.path, source.subset, split=split, revision=revision, data_files=files, streaming=streaming
+            source.path, source.subset, split=split, revision=revision, data_files=files, **options
         )
 
     @contextmanager
