@@ -196,7 +196,7 @@ def _with_nulls(array: Any, converted: list[Any]) -> list[Any]:
 def _integers(array: Any, null: int = 0) -> Sizes:
     array = array.cast(pa.int64())
     # `to_numpy` would import pandas, which takes longer than reading a small file.
-    return np.from_dlpack(array.fill_null(null) if array.null_count else array)
+    return np.from_dlpack(array.fill_null(null) if array.null_count else array).view(np.int64)
 
 
 def _lengths(array: Any) -> Sizes:
