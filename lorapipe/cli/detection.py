@@ -11,10 +11,12 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from lorapipe.config import Config
 from lorapipe.config.schema.data import DatasetEntry
 from lorapipe.config.sources.paths import find_local_data
+from lorapipe.core.cache_folder import cache_folder
+from lorapipe.core.escaping import printable
 from lorapipe.core.pretrained import read_model_config
 from lorapipe.dataloader import load_tokenizer
 from lorapipe.dataloader.axolotl import read_axolotl
-from lorapipe.dataloader.examples import BadRowError, Conversation, Document, Example, Tokens, printable
+from lorapipe.dataloader.examples import BadRowError, Conversation, Document, Example, Tokens
 from lorapipe.dataloader.formats import RowFormatReader
 from lorapipe.dataloader.readers import Reader
 from lorapipe.dataloader.source import Source
@@ -94,7 +96,7 @@ def detect_data(path: str) -> DataFacts:
 
 
 def _sample(source: Source) -> DataFacts:
-    reader, formats = Reader(source), RowFormatReader(source)
+    reader, formats = Reader(source, _SAMPLE_ROWS, cache_folder(None)), RowFormatReader(source)
     if reader.is_megatron:
         return DataFacts()
     examples: list[Example] = []

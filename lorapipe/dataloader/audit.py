@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,9 @@ from rich.text import Text
 
 from lorapipe.core.batch import IGNORED, Row, TokenSequence
 from lorapipe.core.console import console
+from lorapipe.core.escaping import one_line, printable
 from lorapipe.dataloader.batching.loader import PipelineDataLoader
 from lorapipe.dataloader.batching.rows import Numbers, RowSet, Selection
-from lorapipe.dataloader.examples import printable
 from lorapipe.dataloader.prepare import PreparedData
 from lorapipe.dataloader.readers.listing import Listing
 
@@ -28,21 +27,21 @@ _WARNED_COLUMNS = 20
 def print_summary(data: PreparedData, loader: PipelineDataLoader) -> None:
     """A line for each dataset, and a warning for each fault."""
     for title, selection, faults in _selections(data):
-        logger.info("%s: %s", _one_line(title), _size(selection))
+        logger.info("%s: %s", one_line(title), _size(selection))
         if found := "; ".join(f"{what}: {count:,}" for what, count in faults.items() if count):
-            logger.warning("%s: %s", _one_line(selection.name), printable(found))
+            logger.warning("%s: %s", one_line(selection.name), printable(found))
             for message in selection.store.report.skipped[:1]:
                 logger.warning("The first that was skipped: %s", message)
         if faults:
             for warning in _warnings(selection):
-                logger.warning("%s: %s", _one_line(selection.name), _one_line(warning))
+                logger.warning("%s: %s", one_line(selection.name), one_line(warning))
     for line in (*_dates(data), _batches(loader)):
         logger.info("%s", line)
 
 
 def print_audit(data: PreparedData, loader: PipelineDataLoader) -> None:
     for title, selection, faults in _selections(data):
-        console.print(Text.assemble((_one_line(title), "bold"), f": {_size(selection)}"))
+        console.print(Text.assemble((one_line(title), "bold"), f": {_size(selection)}"))
         if faults:
             report = selection.store.report
             for listing in selection.store.listings:
@@ -53,7 +52,7 @@ def print_audit(data: PreparedData, loader: PipelineDataLoader) -> None:
             for message in report.skipped:
                 console.print(f"    skipped {message}")
             if report.unused_columns:
-                console.print(f"  not read: {_one_line(', '.join(report.unused_columns))}", style="yellow")
+                console.print(f"  not read: {one_line(', '.join(report.unused_columns))}", style="yellow")
             if report.stop_tokens:
                 console.print(f"  stop tokens: {printable(' '.join(report.stop_tokens))}")
         for line in _histogram(selection.facts("lengths").max(axis=1)):
@@ -96,17 +95,13 @@ def _warnings(selection: Selection) -> Iterator[str]:
 
 def _print_files(listing: Listing) -> None:
     if listing.remote:
-        console.print(f"  from: {_one_line(listing.remote)}")
+        console.print(f"  from: {one_line(listing.remote)}")
     for path in listing.read:
-        console.print(f"  file: {_one_line(path)}")
+        console.print(f"  file: {one_line(str(path))}")
     for path, reason in listing.left_out.items():
-        console.print(f"  left out: {_one_line(path)} ({reason})")
+        console.print(f"  left out: {one_line(str(path))} ({reason})")
     for warning in listing.warnings:
-        console.print(f"  warning: {_one_line(warning)}", style="yellow")
-
-
-def _one_line(name: str | Path) -> str:
-    return printable(str(name)).replace("\n", r"\n")
+        console.print(f"  warning: {one_line(warning)}", style="yellow")
 
 
 def _size(selection: Selection) -> str:
@@ -128,7 +123,7 @@ def _faults(selection: Selection, evals: dict[str, RowSet]) -> dict[str, int]:
     }
     for name, rows in evals.items():
         shared = np.isin(selection.facts("digest"), rows.facts("digest"))
-        faults[f"rows shared with eval set {_one_line(name)}"] = len(np.unique(selection.rows[shared]))
+        faults[f"rows shared with eval set {one_line(name)}"] = len(np.unique(selection.rows[shared]))
     return faults
 
 
@@ -161,7 +156,7 @@ def _histogram(lengths: Numbers) -> Iterator[str]:
 def _print_row(row: Row, tokenizer: Any, coloured: bool) -> None:
     sides = (", chosen", ", rejected") if len(row.sequences) == 2 else ("",)
     for side, sequence in zip(sides, row.sequences, strict=True):
-        title = f"{_one_line(row.dataset)}, row {row.index + 1}{side}"
+        title = f"{one_line(row.dataset)}, row {row.index + 1}{side}"
         console.print(f"\n{title}: {len(sequence):,} tokens, {sequence.trained_tokens:,} trained", style="bold")
         text = Text()
         for run, is_trained in _runs(sequence, tokenizer):

@@ -1,6 +1,5 @@
 """What a row of a file holds, whatever its format and columns were."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,13 +57,6 @@ Example = tuple[Document | Completion | Conversation | Tokens, ...]
 """One part, or the chosen and the rejected part of a preference pair."""
 
 
-def printable(text: str) -> str:
-    """The text with its control characters spelled out, so that a terminal obeys none of them."""
-    if text.isprintable():
-        return text
-    return "".join(ascii(character)[1:-1] if _is_control(character) else character for character in text)
-
-
 def excerpt(value: Any, limit: int = 60) -> str:
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
@@ -74,10 +66,3 @@ def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """How many items the two begin with in common."""
     differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differing, min(len(first), len(second)))
-
-
-def _is_control(character: str) -> bool:
-    if character in "\n\t":
-        return False
-    reorders = unicodedata.bidirectional(character) in ("LRO", "RLO", "LRE", "RLE", "LRI", "RLI", "FSI")
-    return reorders or unicodedata.category(character) in ("Cc", "Cs")

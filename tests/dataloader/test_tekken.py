@@ -11,6 +11,8 @@ from transformers import AutoTokenizer
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from lorapipe.dataloader import load_tokenizer
+from lorapipe.distributed.ranks import Ranks
+from lorapipe.saver import ExportedTokenizer
 from tests.dataloader.support import Workspace, reply, user
 
 SPECIAL = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
@@ -68,9 +70,9 @@ def test_digits_are_split_and_a_reply_ends_in_eos(space, form):
     assert chat_row.input_ids.tolist() == [1, 3, ONE, 4, ONE, TWO, 2]
     assert chat_row.labels.tolist() == [-100] * 4 + [ONE, TWO, 2]
     assert text_row.input_ids.tolist() == [1, ONE, TWO, 2]
-    if form == "both":
-        space.tokenizer.save_pretrained(space.folder / "export")
-        assert AutoTokenizer.from_pretrained(space.folder / "export")("12").input_ids == [1, ONE, TWO]
+    (export := space.folder / "export").mkdir()
+    ExportedTokenizer(space.config(text), space.tokenizer, Ranks()).save_pretrained(export)
+    assert AutoTokenizer.from_pretrained(export)("12").input_ids == [1, ONE, TWO]
 
 
 def test_another_tokenizer_in_a_mistral_model_is_left_alone(space):

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from lorapipe.dataloader.examples import excerpt, printable
+from lorapipe.core.escaping import printable
+from lorapipe.dataloader.examples import excerpt
 from lorapipe.dataloader.formats.flags import DETAIL_NAMES, TRAINED_IF
 from lorapipe.dataloader.formats.table import REASONING_NAMES
 from lorapipe.errors import UserError, did_you_mean

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from lorapipe.config.schema.data import DatasetEntry
 from lorapipe.config.sources.paths import find_local_data
+from lorapipe.core.escaping import printable
 from lorapipe.dataloader.axolotl.keys import ELSEWHERE, Dataset, TopLevel
 from lorapipe.dataloader.axolotl.yaml_file import read_yaml
 from lorapipe.dataloader.chat.named import FAMILIES, NAMES, template_text
-from lorapipe.dataloader.examples import excerpt, printable
+from lorapipe.dataloader.examples import excerpt
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
 
@@ -107,6 +108,8 @@ def _with_files(source: Source, item: Dataset, folder: Path) -> list[Source]:
             f"split: {excerpt(split)} takes a slice, which works only for a Hub dataset. "
             "Remove it, and set max_rows or subsample in [[datasets]]."
         )
+    if is_local and item.revision == source.revision:  # Axolotl passes over it for files.
+        source = replace(source, revision=None)
     if not files:
         sources = [source]
     elif is_local:

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from lorapipe.core.atomic import atomic_folder
 from lorapipe.core.cache_folder import cache_folder
 from lorapipe.core.console import console
-from lorapipe.dataloader.examples import printable
+from lorapipe.core.escaping import printable
 from lorapipe.dataloader.readers import Reader
 from lorapipe.dataloader.readers.files import content_digest, stamp
 from lorapipe.dataloader.readers.listing import Listing

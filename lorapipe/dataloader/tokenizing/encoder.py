@@ -13,18 +13,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from lorapipe.core.batch import IGNORED
+from lorapipe.core.escaping import printable
 from lorapipe.dataloader.chat.grammar import Grammar
 from lorapipe.dataloader.chat.rendered import Rendered, Reply
 from lorapipe.dataloader.chat.replies import render_conversation
-from lorapipe.dataloader.examples import (
-    BadRowError,
-    Completion,
-    Conversation,
-    Document,
-    Example,
-    Tokens,
-    printable,
-)
+from lorapipe.dataloader.examples import BadRowError, Completion, Conversation, Document, Example, Tokens
 from lorapipe.dataloader.formats import RowFormatReader
 from lorapipe.dataloader.readers.record import Record, is_unicode
 from lorapipe.dataloader.source import Source
