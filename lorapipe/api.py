@@ -118,7 +118,7 @@ def _run(argv: Sequence[str], outcome_folder: Path) -> int:
 
 def _wait(process: subprocess.Popen[str]) -> int:
     for line in process.stdout or ():
-        with suppress(OSError, UnicodeError):  # A line that cannot be shown is no reason to stop training.
+        with suppress(OSError, ValueError):  # A line that cannot be shown is no reason to stop training.
             print(line, end="", flush=True)
     return process.wait()
 

@@ -8,6 +8,7 @@ import re
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from inspect import cleandoc
 from itertools import dropwhile
@@ -49,19 +50,24 @@ def build_parser() -> ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     from lorapipe.distributed.logging_setup import report_once, set_up_logging
+    from lorapipe.distributed.streams import unfailing_output
 
     # `deepspeed --module lorapipe train` puts its flag before the command.
     words = list(dropwhile(re.compile(r"--local[-_]rank=\d+").fullmatch, sys.argv[1:] if argv is None else argv))
-    try:
-        if words and not words[0].startswith("-") and words[0] not in COMMANDS:
-            raise UserError(f"There is no command '{words[0]}'.{did_you_mean(words[0], COMMANDS)}")
-        args = build_parser().parse_args(words or ["--help"])
-        args.argv = words
-        set_up_logging()
-        return args.run(args)
-    except LorapipeError as error:
-        report_once(error)
-        return error.exit_status
-    except KeyboardInterrupt:
-        report_once(LorapipeError("Interrupted."))
-        return 1
+    with ExitStack() as stack:
+        try:
+            if words and not words[0].startswith("-") and words[0] not in COMMANDS:
+                raise UserError(f"There is no command '{words[0]}'.{did_you_mean(words[0], COMMANDS)}")
+            args = build_parser().parse_args(words or ["--help"])
+            args.argv = words
+            # Where the output is the result, none of it may be dropped.
+            if words[0] == "train" and not args.debug_dataset:
+                stack.enter_context(unfailing_output())
+            set_up_logging()
+            return args.run(args)
+        except LorapipeError as error:
+            report_once(error)
+            return error.exit_status
+        except KeyboardInterrupt:
+            report_once(LorapipeError("Interrupted."))
+            return 1

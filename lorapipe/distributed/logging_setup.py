@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from lorapipe.core.escaping import printable
 from lorapipe.distributed.outcome import record_error
 from lorapipe.distributed.placement import Placement, find_placement
 from lorapipe.errors import LorapipeError, UserError
@@ -33,7 +34,7 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from lorapipe.core.console import console
 
-        with suppress(OSError):  # A terminal that has gone must not stop the run from saving.
+        with suppress(OSError, ValueError):  # A terminal that has gone must not stop the run from saving.
             if record.levelno >= logging.WARNING:
                 console.print(f"{record.levelname.lower()}: {self.format(record)}", style="yellow")
             else:
@@ -57,8 +58,8 @@ def set_up_logging() -> None:
 
 
 @contextmanager
-def muted() -> Iterator[None]:
-    logger = logging.getLogger("lorapipe")
+def muted(name: str = "lorapipe") -> Iterator[None]:
+    logger = logging.getLogger(name)
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
@@ -70,10 +71,11 @@ def muted() -> Iterator[None]:
 def print_error(message: str) -> None:
     if record_error(message):
         return
+    if sys.stdout:
+        with suppress(OSError):
+            sys.stdout.flush()
     with suppress(OSError):
-        sys.stdout.flush()
-    with suppress(OSError):
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def hand_back_terminal() -> None:

@@ -8,7 +8,8 @@ from rich.table import Column
 
 from lorapipe.config import Config
 from lorapipe.core.batch import Step
-from lorapipe.core.console import console
+from lorapipe.core.console import clock, console
+from lorapipe.core.escaping import one_line
 from lorapipe.core.state import Metrics
 
 RECENT_STEPS = 200
@@ -33,7 +34,7 @@ class ProgressDisplay:
             disable=not console.is_interactive,
         )
         self._task = self._bar.add_task(
-            config.run_name or "Training", total=total_steps, completed=start_step, status=""
+            one_line(config.run_name or "Training"), total=total_steps, completed=start_step, status=""
         )
         self._bar.start()
 
@@ -54,20 +55,17 @@ class ProgressDisplay:
         if len(self._step_ends) == 1:
             self._step_ends[0] = time.monotonic()  # An eval before training says nothing of the pace.
         losses = [
-            f"{name} loss {found.scalars['loss']:.4f}" for name, found in results.items() if "loss" in found.scalars
+            f"{one_line(name)} loss {found.scalars['loss']:.4f}"
+            for name, found in results.items()
+            if "loss" in found.scalars
         ]
-        console.print("  ".join([f"eval at step {step_number}", *losses, f"took {_clock(seconds)}"]))
+        console.print("  ".join([f"eval at step {step_number}", *losses, f"took {clock(seconds)}"]))
 
     def close(self) -> None:
         self._bar.stop()
 
     def _time(self, step: Step) -> str:
         if step.is_last:
-            return f"took {_clock(self._step_ends[-1] - self._began)}"
+            return f"took {clock(self._step_ends[-1] - self._began)}"
         pace = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
-        return f"{_clock(pace * max(0, self._total_steps - step.number))} left"
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        return f"{clock(pace * max(0, self._total_steps - step.number))} left"

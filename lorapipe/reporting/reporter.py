@@ -1,20 +1,24 @@
 """The one object that the trainer hands its metrics to."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Protocol, Self
 
 from lorapipe.config import Config
 from lorapipe.core.batch import Step
+from lorapipe.core.courier import Courier
 from lorapipe.core.state import Metrics
 from lorapipe.reporting.metrics_file import MetricsFile
 from lorapipe.reporting.progress import ProgressDisplay
 from lorapipe.reporting.tensorboard_run import TensorBoardRun
-from lorapipe.reporting.wandb_run import WandbRun
+from lorapipe.reporting.wandb_run import PATIENCE_SECONDS, WandbRun
 
 logger = logging.getLogger(__name__)
+
+WRITE_PATIENCE_SECONDS = 5.0
+"""A launcher may allow only 30 s from its signal to the checkpoint."""
 
 
 class Tracker(Protocol):
@@ -27,7 +31,8 @@ class Tracker(Protocol):
 class Reporter:
     """A context manager, which does nothing on ranks other than the main one.
 
-    Entering it drops whatever the folder holds of the steps after `start_step`. No failure of a tracker is raised.
+    Entering it drops whatever the folder holds of the steps after `start_step`. No failure of a tracker is raised,
+    and one that hangs is left to catch up by itself.
     """
 
     def __init__(self, config: Config, folder: Path, *, is_main: bool, start_step: int, total_steps: int) -> None:
@@ -38,6 +43,7 @@ class Reporter:
         self._total_steps = total_steps
         self._display: ProgressDisplay | None = None
         self._trackers: dict[str, Tracker] = {}
+        self._couriers: dict[str, Courier] = {}
         self._failing: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -52,11 +58,14 @@ class Reporter:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._display:
-            with self._surviving("the terminal"):
-                self._display.close()
+            self._attempt("the terminal", self._display.close)
         for name, tracker in self._trackers.items():
-            with self._surviving(name):
-                tracker.close(failed=kind is not None)
+            courier = self._couriers[name]
+            if courier.drain(WRITE_PATIENCE_SECONDS):
+                courier.send(partial(self._attempt, name, tracker.close, kind is not None))
+                if courier.drain(PATIENCE_SECONDS):
+                    continue
+            logger.warning("%s does not answer, and may lack the latest metrics.", name)
 
     def logs(self, step: Step) -> bool:
         """Whether this step's metrics are written. The same on all ranks."""
@@ -68,8 +77,7 @@ class Reporter:
             return
         if self.logs(step):
             self._write(step.number, {"train": metrics})
-        with self._surviving("the terminal"):
-            self._display.train_step(step, metrics.scalars)
+        self._attempt("the terminal", self._display.train_step, step, metrics.scalars)
 
     def evaluation(self, step_number: int, results: dict[str, Metrics], seconds: float) -> None:
         """Call after `train_step` of the same step, or with step 0."""
@@ -77,12 +85,11 @@ class Reporter:
             return
         groups = {f"eval/{name}": metrics for name, metrics in results.items()}
         self._write(step_number, groups | {"eval": Metrics({"eval_time_sec": seconds})})
-        with self._surviving("the terminal"):
-            self._display.evaluation(step_number, results, seconds)
+        self._attempt("the terminal", self._display.evaluation, step_number, results, seconds)
 
     def _open(self, name: str, make: Callable[[], Tracker]) -> None:
-        with self._surviving(name):
-            self._trackers[name] = make()
+        self._couriers[name] = Courier(WRITE_PATIENCE_SECONDS)
+        self._attempt(name, lambda: self._trackers.update({name: make()}))
 
     def _write(self, step_number: int, groups: dict[str, Metrics]) -> None:
         tagged = Metrics()
@@ -92,14 +99,12 @@ class Reporter:
                 f"{prefix}/{name}": value for name, value in metrics.histograms.items() if value.counts
             }
         for name, tracker in self._trackers.items():
-            with self._surviving(name):
-                tracker.write(step_number, tagged)
+            self._couriers[name].send(partial(self._attempt, name, tracker.write, step_number, tagged))
 
-    @contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _attempt(self, name: str, call: Callable[..., object], *arguments: object) -> None:
         """Days of training are worth more than their log. Each spell of failures is named once."""
         try:
-            yield
+            call(*arguments)
         except Exception as error:
             if name not in self._failing:
                 self._failing.add(name)

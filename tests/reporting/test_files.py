@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -213,3 +214,14 @@ def test_a_full_disk_tears_and_loses_nothing(run, monkeypatch, later):
 def test_importing_the_reporter_loads_no_tensorboard():
     code = "import sys, lorapipe.reporting; sys.exit('tensorboard' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_tracker_that_hangs_holds_up_neither_training_nor_the_others(run, monkeypatch, caplog):
+    freed = threading.Event()
+    monkeypatch.setattr("lorapipe.reporting.reporter.WRITE_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("lorapipe.reporting.reporter.TensorBoardRun.write", lambda *_: freed.wait())
+    with run.reporter() as reporter:
+        run.train(reporter, 1, 2, 3)
+    freed.set()
+    assert "TensorBoard does not answer" in caplog.text
+    assert [json.loads(line)["step"] for line in (run.folder / "metrics.jsonl").read_text().splitlines()] == [1, 2, 3]

@@ -1,8 +1,11 @@
 import io
 from types import SimpleNamespace
 
+import pytest
 from rich.console import Console
 
+from lorapipe.core.console import console
+from lorapipe.core.state import Metrics
 from lorapipe.reporting import progress
 
 
@@ -35,3 +38,19 @@ def test_a_bar_on_a_terminal(run, monkeypatch):
     for words in "[/my run]", "2/7", "loss 2.0000", "1,234 tokens/s", "left":
         assert words in screen.getvalue()
     assert "step 1/7" not in screen.getvalue()
+
+
+@pytest.mark.parametrize(("code", "shown"), [("\x1b[2J", r"\x1b[2J"), ("\x9b2J", r"\x9b2J"), ("\u202e", r"\u202e")])
+def test_escape_codes_in_a_name_stay_text(run, monkeypatch, code, shown):
+    monkeypatch.setenv("TERM", "xterm")
+    screen = io.StringIO()
+    terminal = type(console)(
+        file=screen, force_terminal=True, force_interactive=True, width=80, markup=False, highlight=False
+    )
+    monkeypatch.setattr(progress, "console", terminal)
+    with run.reporter(run_name=f"run{code}") as reporter:
+        reporter.evaluation(0, {f"set{code}": Metrics({"loss": 1})}, 0)
+        terminal.print(f"notice{code}")
+    for name in ("run", "set", "notice"):
+        assert name + shown in screen.getvalue()
+    assert code not in screen.getvalue()
