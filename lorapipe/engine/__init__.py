@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
+from torch import nn
+
 from lorapipe.config import Config
 from lorapipe.core.layout import Layout
+from lorapipe.core.phases import phase
 from lorapipe.core.stages import StagedModel
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine.base import Engine, Update, start_device
@@ -20,7 +23,17 @@ def make_engine(
 ) -> Engine:
     """Loads this rank's layers, and compiles them if the run does."""
     kind = ZeroEngine if config.zero_stage >= 2 else PipelineEngine
-    engine = kind(model, layout, config, ranks, on_progress)
-    with ranks.sync_errors():
+    # Rank 0 shows its own stage, which is the first.
+    layers = sum(layout.stage_layers[chunk] for chunk in layout.chunks_of(0))
+    with phase("Loading the weights", layers, "layers" + " of stage 0" * (layout.stages > 1)) as advance:
+
+        def load_layer(index: int) -> nn.Module:
+            layer = model.build_layer(index)
+            if 0 < index < layout.pipeline_layers - 1:
+                advance(1)
+            return layer
+
+        engine = kind(model, layout, config, ranks, on_progress, load_layer)
+    with phase("Compiling the layers"), ranks.sync_errors():
         LayerRunner(config, layout, model.first_trainable_layer).compile_layers(engine.module.train())
     return engine

@@ -33,12 +33,12 @@ REDUCED_AT_ONCE = 50_000_000
 class _LayerSpec(LayerSpec):
     """DeepSpeed builds only the specs of this rank's stage, so only their weights are loaded."""
 
-    def __init__(self, model: StagedModel, index: int) -> None:
+    def __init__(self, load_layer: Callable[[int], nn.Module], index: int) -> None:
         super().__init__(nn.Module)
-        self._model, self._index = model, index
+        self._load_layer, self._index = load_layer, index
 
     def build(self, log: bool = False) -> nn.Module:
-        return self._model.build_layer(self._index)
+        return self._load_layer(self._index)
 
 
 class StageModule(PipelineModule):
@@ -48,13 +48,19 @@ class StageModule(PipelineModule):
     """Which of the stage's chunks is running. Only DualPipeV has a second."""
 
     def __init__(
-        self, model: StagedModel, layout: Layout, runner: LayerRunner, ranks: Ranks, column_major: bool
+        self,
+        model: StagedModel,
+        load_layer: Callable[[int], nn.Module],
+        layout: Layout,
+        runner: LayerRunner,
+        ranks: Ranks,
+        column_major: bool,
     ) -> None:
         self.model, self._layout, self._runner, self._ranks = model, layout, runner, ranks
         self._stdout = sys.stdout
         sizes = {"pipe": layout.stages, "data": layout.replicas}
         axes = ["data", "pipe"] if column_major else ["pipe", "data"]
-        specs = [_LayerSpec(model, index) for index in range(layout.pipeline_layers)]
+        specs = [_LayerSpec(load_layer, index) for index in range(layout.pipeline_layers)]
         with redirect_stdout(io.StringIO()):  # DeepSpeed prints its settings.
             topology = ProcessTopology(axes, [sizes[axis] for axis in axes])
             super().__init__(specs, topology=topology, dynamic_shape=layout.schedule == "1f1b")

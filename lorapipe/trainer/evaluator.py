@@ -2,10 +2,12 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lorapipe.config import Config
 from lorapipe.core.batch import Step
+from lorapipe.core.phases import phase
 from lorapipe.core.state import Metrics
 from lorapipe.dataloader import PipelineDataLoader
 from lorapipe.engine import Engine
@@ -37,15 +39,17 @@ class Evaluator:
     def run(self) -> tuple[dict[str, Metrics], float]:
         """Each set's metrics, and the seconds that they took together."""
         started = time.perf_counter()
-        results = {name: self._evaluate(loader) for name, loader in self.loaders.items()}
+        with phase("Evaluating", sum(len(loader.rows) for loader in self.loaders.values()), "rows") as advance:
+            results = {name: self._evaluate(loader, advance) for name, loader in self.loaders.items()}
         return results, time.perf_counter() - started
 
-    def _evaluate(self, loader: PipelineDataLoader) -> Metrics:
+    def _evaluate(self, loader: PipelineDataLoader, advance: Callable[[int], None]) -> Metrics:
         window, losses = self.config.attention_window(), []
         for stretch in loader.one_pass():
             micro_batches = [replace(each, window=window, wants_statistics=True) for each in stretch.micro_batches]
             losses.append(StepLoss(self.config, micro_batches, self.reference))
             self.engine.infer(micro_batches, losses[-1])
+            advance(len(stretch.rows))
         return self.reducer.reduce(losses)
 
     def warn_if_costly(self, training: PipelineDataLoader, total_steps: int) -> None:

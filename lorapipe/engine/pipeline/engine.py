@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lorapipe.config import Config
 from lorapipe.core.batch import MicroBatch
@@ -18,12 +18,18 @@ from lorapipe.engine.pipeline.updater import Updater
 
 class PipelineEngine(Engine):
     def __init__(
-        self, model: StagedModel, layout: Layout, config: Config, ranks: Ranks, on_progress: Callable[[], None]
+        self,
+        model: StagedModel,
+        layout: Layout,
+        config: Config,
+        ranks: Ranks,
+        on_progress: Callable[[], None],
+        load_layer: Callable[[int], nn.Module],
     ) -> None:
         super().__init__(model, layout, on_progress)
         runner = LayerRunner(config, layout, model.first_trainable_layer)
         module_class, engine_class = (StageModule, StageEngine) if layout.schedule == "1f1b" else (VModule, VEngine)
-        self.module = module = module_class(model, layout, runner, ranks, config.use_column_major_topology)
+        self.module = module = module_class(model, load_layer, layout, runner, ranks, config.use_column_major_topology)
         grid = module.mpu()
         self.stage, self.replica, self.replica_group = grid.stage_id, grid.data_parallel_id, grid.dp_proc_group
         self._updater = Updater(model.trainable_parameters(), config, ranks, grid, self.loss_scale, model.device)

@@ -6,7 +6,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lorapipe.config import Config
 from lorapipe.core.batch import MicroBatch
@@ -32,13 +32,19 @@ def bucket_size(trained_elements: int) -> int:
 
 class ZeroEngine(Engine):
     def __init__(
-        self, model: StagedModel, layout: Layout, config: Config, ranks: Ranks, on_progress: Callable[[], None]
+        self,
+        model: StagedModel,
+        layout: Layout,
+        config: Config,
+        ranks: Ranks,
+        on_progress: Callable[[], None],
+        load_layer: Callable[[int], nn.Module],
     ) -> None:
         super().__init__(model, layout, on_progress)
         self.stage, self.replica, self.replica_group = 0, ranks.rank, None
         self._shards_weights, self._caps_norms = config.zero_stage == 3, bool(config.scale_weight_norms)
         runner = LayerRunner(config, layout, model.first_trainable_layer)
-        self.module = module = ZeroModule(model, layout, runner, ranks, shards_weights=self._shards_weights)
+        self.module = module = ZeroModule(model, load_layer, layout, runner, ranks, shards_weights=self._shards_weights)
         self._parameters = model.trainable_parameters()
         sizes = {name: getattr(p, "ds_numel", p.numel()) for name, p in self._parameters.items()}
         self._own = {name for name, owner in assign_parameters(sizes, layout.replicas).items() if owner == self.replica}

@@ -19,7 +19,14 @@ from lorapipe.engine.layer_runner import LayerRunner
 
 class ZeroModule(nn.Module):
     def __init__(
-        self, model: StagedModel, layout: Layout, runner: LayerRunner, ranks: Ranks, *, shards_weights: bool
+        self,
+        model: StagedModel,
+        load_layer: Callable[[int], nn.Module],
+        layout: Layout,
+        runner: LayerRunner,
+        ranks: Ranks,
+        *,
+        shards_weights: bool,
     ) -> None:
         super().__init__()
         self._runner, self._first_trainable, self._device = runner, model.first_trainable_layer, model.device
@@ -29,7 +36,7 @@ class ZeroModule(nn.Module):
         # The embedding and the head may share a weight, which must be whole until both have been built.
         for indices in [(0, head), *((index,) for index in range(1, head))]:
             with ranks.sync_errors():
-                built |= {index: _Gathered(model.build_layer(index)) for index in indices}
+                built |= {index: _Gathered(load_layer(index)) for index in indices}
             for index in indices if shards_weights else ():
                 set_z3_leaf_module(built[index], True)
                 deepspeed.zero.Init(module=built[index], mem_efficient_linear=False, dtype=model.dtype)
