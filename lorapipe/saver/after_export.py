@@ -5,11 +5,11 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 from collections import deque
 from pathlib import Path
 
 from lorapipe.distributed.outcome import OUTCOME_VARIABLE
+from lorapipe.distributed.sessions import Session
 from lorapipe.errors import UserError
 from lorapipe.saver.exports import read_export
 
@@ -42,7 +42,7 @@ class AfterExport:
         self._run_folder = run_folder
         self._notes = run_folder / ".after_export"
         self._queue: deque[str] = deque()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Session | None = None
         """The command of the first in the queue."""
 
     def take_up_notes(self) -> None:
@@ -87,17 +87,12 @@ class AfterExport:
     def abandon(self) -> None:
         if self._process:
             self._process.terminate()
-            try:
-                self._process.wait(timeout=2)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-                self._process.wait()
         if self._queue:
             logger.warning(f"after_export has not finished for {', '.join(self._queue)}; resuming runs it again.")
         self._process = None
         self._queue.clear()
 
 
-def _start(arguments: list[str]) -> subprocess.Popen[bytes]:
+def _start(arguments: list[str]) -> Session:
     environment = {key: value for key, value in os.environ.items() if not LAUNCHER_VARIABLE.fullmatch(key)}
-    return subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=environment)
+    return Session(arguments, environment)
