@@ -49,7 +49,7 @@ def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_object
     """Collective. `check_objective` refuses rows that the objective does not take."""
     with ranks.sync_errors():
         own = _tokenize_all(config, tokenizer) if ranks.is_local_main else []
-    tokenized = ranks.gather(own)[ranks.rank - ranks.local_rank]
+    tokenized = ranks.from_local_main(own)
     with ranks.sync_errors():
         data = _assemble(config, tokenizer, tokenized)
         if check_objective:

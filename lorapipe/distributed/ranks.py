@@ -1,5 +1,6 @@
 """Control messages between the ranks of a run."""
 
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,6 +46,15 @@ class Ranks:
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def from_local_main(self, value: T) -> T:
+        """The value of the first rank on this machine. Launchers may deal the ranks out to the machines in turn."""
+        host, usual = socket.gethostname(), self.rank - self.local_rank
+        everyone = self.gather((host, value) if self.is_local_main else None)
+        mains = {rank: entry for rank, entry in enumerate(everyone) if entry}
+        # Containers may give one machine several names, or several machines one.
+        _, found = mains[min(mains, key=lambda rank: (mains[rank][0] != host, rank != usual))]
+        return found
 
     def gather_on_main(self, value: T) -> list[T]:
         """The same for large values: the other ranks get an empty list."""

@@ -341,3 +341,17 @@ class TestSignals:
         os.kill(run.pids[1], signal.SIGTERM)
         assert run.statuses() == [1, 1]
         assert the_error(run).startswith("Stopped before training began")
+
+
+@pytest.mark.parametrize("hosts", ["abab", "aabb", "abba"])
+def test_each_rank_gets_the_value_of_its_own_machines_first_rank(start, hosts):
+    def variables(rank, count, port):
+        local_rank = hosts[:rank].count(hosts[rank])
+        return torch_variables(rank, count, port) | {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": "2"}
+
+    def body(context):
+        rank = context.ranks.rank
+        socket.gethostname = lambda: hosts[rank]
+        assert context.ranks.from_local_main(rank) == hosts.index(hosts[rank])
+
+    assert start(4, body, variables=variables).statuses() == [0] * 4
