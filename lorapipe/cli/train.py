@@ -1,16 +1,27 @@
 """Train a model, starting one rank per GPU unless a launcher has done so."""
 
 import json
+import logging
+import threading
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorapipe import __version__
 from lorapipe.cli.imports import without_garbage_collection
 from lorapipe.cli.options import add_config_arguments, check_launched_ranks, positive
 
 if TYPE_CHECKING:
     from lorapipe.config import Config, ConfigSource
+
+logger = logging.getLogger(__name__)
+
+_FIRST_LINE_SECONDS = 0.5
+_ONE_TIME_KEYS = ("resume_from_checkpoint", "load_optimizer_states", "allow_changed_data")
+_IMPORTING = "Importing torch, Transformers and DeepSpeed"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,17 +58,33 @@ def run(args: Namespace) -> int:
     configure_allocator()
     if placement := find_placement():
         check_launched_ranks(args.ranks, placement.world_size)
-        config, source = _load(args, placement.world_size)
+        with _announcing(f"{_IMPORTING}."):
+            config, source = _load(args, placement.world_size)
         check_gpus_suffice(placement.local_size, count_gpus())
         return _train(args, config, source)
 
-    with muted():  # Rank 0 reads the config again, and gives its notices then.
-        config, _ = _load(args, args.ranks)
+    with muted("lorapipe.config.findings"):  # Rank 0 reads the config again, and gives its notices then.
+        with _announcing(f"lorapipe {__version__} is starting {args.config}."):
+            config, _ = _load(args, args.ranks)
         ranks = choose_rank_count(config.pipeline_stages, args.ranks, count_gpus())
         _load(args, ranks)
     if ranks == 1:
         return _train(args, *_load(args, ranks))
     return start_ranks(args.argv, ranks)
+
+
+@contextmanager
+def _announcing(line: str) -> Iterator[None]:
+    """Print the line once the block has succeeded, or sooner if it is slow: a plugin may import torch."""
+    announce = cache(lambda: logger.info("%s", line))
+    timer = threading.Timer(_FIRST_LINE_SECONDS, announce)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+    announce()
 
 
 def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSource]":
@@ -71,23 +98,44 @@ def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSourc
 
 
 def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
+    from lorapipe.core.phases import phase
     from lorapipe.distributed.context import join_run
 
     with ExitStack() as stack:
-        with without_garbage_collection():
+        with without_garbage_collection(), phase(_IMPORTING):
             context = stack.enter_context(join_run(config.timeout_seconds))
             from lorapipe.dataloader import print_samples
             from lorapipe.distributed.outcome import record_run_folder
-            from lorapipe.distributed.shared_storage import check_output_dir_is_shared
+            from lorapipe.distributed.shared_storage import check_output_dir
+            from lorapipe.saver import find_resume
             from lorapipe.trainer import build_run, load_data, train
 
-        check_output_dir_is_shared(config.output_dir, context.ranks)
         if args.debug_dataset:
-            _, tokenizer, data = load_data(config, context.ranks)
+            resume = find_resume(config, context.ranks, will_write=False)
+            _, tokenizer, data = load_data(config, context.ranks, resume)
             if context.ranks.is_main:
                 print_samples(data, tokenizer, args.debug_dataset)
         else:
+            check_output_dir(config.output_dir, context.ranks)
             with build_run(config, source, context, quantiles=not args.no_quantiles) as run:
                 record_run_folder(run.saver.folder)
-                train(run)
+                summary = train(run)
+            logger.info("%s", summary.describe(*_repeated_flags(args, summary.folder)))
     return 0
+
+
+def _repeated_flags(args: Namespace, run_folder: Path) -> tuple[list[str], list[str] | None]:
+    """The flags that give this run's config, and the others of `train`; None if it takes a launcher to repeat it."""
+    from lorapipe.distributed.outcome import is_scratch_file
+    from lorapipe.distributed.placement import Placement, find_placement
+    from lorapipe.saver.run_folder import GIVEN_CONFIG
+
+    config_flags = ["--config", str(run_folder / GIVEN_CONFIG if is_scratch_file(args.config) else args.config)]
+    for flag in args.overrides:
+        if flag.partition("=")[0].strip() not in _ONE_TIME_KEYS:
+            config_flags += ["--set", flag]
+    place = find_placement() or Placement()
+    others = ["--ranks", str(place.world_size)] * (place.world_size > 1 or args.ranks is not None)
+    others += ["--deepspeed_config", str(args.deepspeed_config)] * bool(args.deepspeed_config)
+    others += ["--no_quantiles"] * args.no_quantiles
+    return config_flags, others if place.local_size == place.world_size else None

@@ -67,7 +67,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """The file's object; empty when the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
 
@@ -123,7 +123,8 @@ def _publish(staging: Path, target: Path) -> None:
 
 
 def _empty_trash(trash: Path) -> None:
-    ours = set(read_json(trash / MANIFEST).get("files", ()))
+    listed = read_json(trash / MANIFEST).get("files")
+    ours = {name for name in listed if isinstance(name, str)} - {MANIFEST} if isinstance(listed, list | dict) else ()
     for path in sorted(trash.rglob("*"), reverse=True):
         if path.relative_to(trash).as_posix() in ours:
             path.unlink()

@@ -11,6 +11,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+NOT_FINITE = "not_finite"
+"""A scalar that only a step has which was skipped for its loss or gradient."""
+
 
 @dataclass(frozen=True)
 class ParameterState:

@@ -18,6 +18,11 @@ def record_error(message: str) -> bool:
     return _record(ERROR, message)
 
 
+def is_scratch_file(path: Path) -> bool:
+    """Whether the caller wrote it, and deletes it after the run."""
+    return str(path.parent) == os.environ.get(OUTCOME_VARIABLE)
+
+
 def read_outcome(folder: Path, name: str) -> str | None:
     path = folder / name
     return os.fsdecode(path.read_bytes()) if path.exists() else None

@@ -1,6 +1,8 @@
-"""Whether several machines share `output_dir`, found out before hours go into tokenizing and loading."""
+"""Whether `output_dir` can be written and all machines share it, found out before hours go into loading."""
 
+import os
 import secrets
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +14,11 @@ SHARING_PATIENCE_SECONDS = 60
 """NFS remembers for this long that a file was missing."""
 
 
-def check_output_dir_is_shared(output_dir: Path, ranks: Ranks) -> None:
-    """Collective."""
+def check_output_dir(output_dir: Path, ranks: Ranks) -> None:
+    """Collective. Every rank writes its own part of a checkpoint, so each machine tries."""
+    with ranks.sync_errors():
+        if ranks.is_local_main:
+            _require_writable(output_dir)
     if sum(ranks.gather(ranks.is_local_main)) == 1:
         return
     probe = ranks.run_on_rank0(lambda: _write_probe(output_dir))
@@ -25,13 +30,27 @@ def check_output_dir_is_shared(output_dir: Path, ranks: Ranks) -> None:
                 probe.unlink()
 
 
+def _require_writable(output_dir: Path) -> None:
+    """It tries the nearest folder that exists, so that a run that is refused later leaves nothing behind."""
+    existing = next(filter(os.path.lexists, (output_dir.absolute(), *output_dir.absolute().parents)))
+    try:
+        with tempfile.TemporaryDirectory(prefix=".probe-", dir=existing) as folder:
+            Path(folder, "probe").write_text("probe")
+    except OSError as error:
+        raise _unwritable(output_dir, error) from error
+
+
+def _unwritable(output_dir: Path, error: OSError) -> UserError:
+    return UserError(f"output_dir = '{output_dir}' cannot be written to: {error.strerror or error}.")
+
+
 def _write_probe(output_dir: Path) -> Path:
     probe = output_dir.absolute() / f".probe-{secrets.token_hex(8)}"
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
         probe.write_text(probe.name)
     except OSError as error:
-        raise UserError(f"output_dir = '{output_dir}' cannot be written to: {error.strerror or error}.") from error
+        raise _unwritable(output_dir, error) from error
     return probe
 
 

@@ -1,5 +1,6 @@
 """Where a run's metrics go: the terminal, `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
 from lorapipe.reporting.reporter import Reporter
+from lorapipe.reporting.summary import Summary
 
-__all__ = ["Reporter"]
+__all__ = ["Reporter", "Summary"]

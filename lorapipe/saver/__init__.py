@@ -1,6 +1,8 @@
 """Run folders, checkpoints and exports."""
 
-from lorapipe.saver.resume import Resume, find_resume, saved_commit
+from lorapipe.saver.after_export import check_command
+from lorapipe.saver.resume import Resume, check_resume, find_resume
+from lorapipe.saver.resume_changes import GO_ON_WITH_CHANGED_DATA
 from lorapipe.saver.saver import Saver
 
-__all__ = ["Resume", "Saver", "find_resume", "saved_commit"]
+__all__ = ["GO_ON_WITH_CHANGED_DATA", "Resume", "Saver", "check_command", "check_resume", "find_resume"]

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, ValidationError
 from safetensors import safe_open
 from torch import Tensor
 
@@ -43,6 +43,21 @@ class Progress(BaseModel):
     """The exports of this step, which are written after its checkpoint."""
     is_stopgap: bool = False
     """No key asked for it, so it lasts only until the next checkpoint is whole."""
+    eval_fingerprint: str | None = None
+    eval_losses: dict[int, float | None] = {}
+    """The mean over the eval sets by step, since what eval measures last changed. None if it was not finite."""
+    not_finite_since: int | None = None
+    """The first of the steps up to this one that all had a loss, a gradient or an eval loss that is not finite."""
+
+
+class _FileEntry(BaseModel, strict=True):
+    bytes: int
+    sha256: str
+
+
+class _Manifest(BaseModel, strict=True):
+    format_version: int
+    files: dict[Annotated[str, Field(pattern=r"^(progress\.json|[\w-]+\.safetensors)$")], _FileEntry]
 
 
 @dataclass(frozen=True)
@@ -105,10 +120,9 @@ def open_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint:
 def peek_progress(folder: Path) -> Progress | None:
     """With no check of the tensors. None if that one file is damaged."""
     try:
-        expected = _listed_files(folder)[PROGRESS]
+        return None if _damage(folder / PROGRESS, _listed_files(folder)[PROGRESS]) else _read_progress(folder)
     except DamagedCheckpointError:
         return None
-    return None if _damage(folder / PROGRESS, expected) else _read_progress(folder)
 
 
 def restore(checkpoint: Checkpoint, state: TrainingState, ranks: Ranks, *, with_optimizer: bool) -> None:
@@ -150,12 +164,21 @@ def _flatten(state: TrainingState) -> Iterator[tuple[str, Tensor]]:
 
 
 def _read_progress(folder: Path) -> Progress:
-    return Progress.model_validate_json((folder / PROGRESS).read_bytes())
+    try:
+        return Progress.model_validate_json((folder / PROGRESS).read_bytes())
+    except ValidationError as error:
+        raise _invalid(folder, PROGRESS, error) from error
+
+
+def _invalid(folder: Path, name: str, error: ValidationError) -> DamagedCheckpointError:
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"])) or "its content"
+    return DamagedCheckpointError(f"{folder} is damaged: {name} has a wrong value for {place} ({first['msg']}).")
 
 
 def _listed_files(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
-    version, files = manifest.get("format_version"), manifest.get("files")
+    version = manifest.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
             f"{folder} has checkpoint format {version}, and this lorapipe reads up to {FORMAT_VERSION}. Upgrade it."
@@ -165,8 +188,14 @@ def _listed_files(folder: Path) -> dict[str, Any]:
             f"{folder} is a DeepSpeed checkpoint, as qlora-pipe writes, and cannot be resumed here. Start a new run "
             "from one of its saved models, with init_adapter for an adapter."
         )
-    if not isinstance(version, int) or not isinstance(files, dict) or PROGRESS not in files:
+    if not manifest:
         raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST} is missing or cannot be read.")
+    try:
+        files = _Manifest.model_validate(manifest).model_dump()["files"]
+    except ValidationError as error:
+        raise _invalid(folder, MANIFEST, error) from error
+    if PROGRESS not in files or len(files) == 1:
+        raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST} does not list all of its files.")
     return files
 
 

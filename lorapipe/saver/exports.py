@@ -23,6 +23,7 @@ class ExportRecord(BaseModel):
     position: Position
     recipe: str
     eval_digest: str
+    eval_fingerprint: str | None = None
     best_loss: float | None
     files: list[str] = []
 

@@ -1,13 +1,13 @@
 """Choosing what a run goes on from, and checking that it can."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorapipe.config import Config
-from lorapipe.config.schema.table import OnResume
 from lorapipe.core.atomic import read_json
 from lorapipe.core.batch import Position
+from lorapipe.core.phases import phase
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
 from lorapipe.saver.checkpoints import (
@@ -18,11 +18,15 @@ from lorapipe.saver.checkpoints import (
     checkpoint_step,
     list_checkpoints,
     open_checkpoint,
-    peek_progress,
 )
 from lorapipe.saver.exports import FINAL, read_export
-from lorapipe.saver.resume_policy import Change, compare, policy_for, recipe_digest, settings, weight_fingerprints
-from lorapipe.saver.run_folder import RESOLVED_CONFIG, last_started, list_runs, lock_run_folder
+from lorapipe.saver.resume_changes import check_changes
+from lorapipe.saver.resume_policy import (
+    is_same_recipe,
+    recipe_digest,
+    weight_fingerprints,
+)
+from lorapipe.saver.run_folder import Start, last_started, list_runs, lock_run_folder, read_start
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +41,8 @@ class Resume:
     branches: bool = False
     """Whether the run goes on in a new folder, and leaves the old one as it is."""
     damaged: tuple[Path, ...] = ()
+    commit: str | None = None
+    """Of the Hub model that the run began with."""
 
 
 @dataclass(frozen=True)
@@ -47,51 +53,57 @@ class _Search:
     branches: bool
 
 
-def saved_commit(config: Config) -> str | None:
-    """The Hub commit of the run that is to be resumed. It decides the tokenizer, so it is needed before the data is
-    known, and is read ahead of the checks that `find_resume` makes."""
-    run = _locate(config, recipe=None) if config.resume_from_checkpoint else None
-    for saved in filter(None, map(peek_progress, run.candidates if run else ())):
-        if (saved.settings.get("model"), saved.settings.get("model_revision")) == (config.model, config.model_revision):
-            return saved.resolved.get("model_revision")
-    return None
+def find_resume(config: Config, ranks: Ranks, *, will_write: bool = True) -> Resume | None:
+    """What `resume_from_checkpoint` points to; None for a new run. Collective, and it changes nothing of the run.
 
-
-def find_resume(config: Config, ranks: Ranks, *, data_fingerprint: str, plan_version: int) -> Resume | None:
-    """What `resume_from_checkpoint` points to; None for a new run. Collective, and it changes nothing of the run."""
-    if not config.resume_from_checkpoint:
-        return None
-    weights = ranks.run_on_rank0(lambda: weight_fingerprints(config))
-    recipe = recipe_digest(config, data_fingerprint, weights)
-    search = ranks.run_on_rank0(lambda: _search(config, recipe))
+    It needs no data, since the commit that it finds decides the tokenizer. `check_resume` must follow.
+    """
+    search = ranks.run_on_rank0(lambda: _search(config, will_write)) if config.resume_from_checkpoint else None
     if search is None:
         return None
-    checkpoint, damaged = _newest_whole(search, ranks)
+    with phase("Checking the checkpoint"):
+        checkpoint, damaged = _newest_whole(search, ranks)
+    commit = ranks.run_on_rank0(lambda: _saved_commit(config, search.run_folder, checkpoint))
+    position = checkpoint.progress.position if checkpoint else Position()
+    return Resume(position, search.run_folder, checkpoint, search.branches, damaged, commit)
+
+
+def check_resume(resume: Resume, config: Config, ranks: Ranks, *, data_fingerprint: str, plan_version: int) -> Resume:
+    """Refuse what may not change. A run that has finished since its checkpoint comes back at its end. Collective."""
 
     def conclude() -> Resume:
-        if finished := _finished_without_checkpoint(search, checkpoint, recipe):
-            logger.info(f"{search.run_folder} has finished. Raise epochs or max_steps to train on.")
-            return Resume(finished, search.run_folder)
-        if checkpoint is None:
-            logger.warning(f"{search.run_folder} ended before its first checkpoint, and starts again from step 0.")
-            return Resume(Position(), search.run_folder)
-        _check_changes(checkpoint, config, weights, data_fingerprint, plan_version)
-        return Resume(checkpoint.progress.position, search.run_folder, checkpoint, search.branches, damaged)
+        weights = weight_fingerprints(config)
+        if finished := _finished_without_checkpoint(resume, recipe_digest(config, data_fingerprint, weights)):
+            logger.info(f"{resume.run_folder} has finished. Raise epochs or max_steps to train on.")
+            return replace(resume, position=finished, checkpoint=None, damaged=())
+        if resume.checkpoint:
+            check_changes(resume.checkpoint, config, weights, data_fingerprint, plan_version)
+        else:
+            logger.warning(f"{resume.run_folder} ended before its first checkpoint, and starts again from step 0.")
+        return resume
 
     return ranks.run_on_rank0(conclude)
 
 
-def _search(config: Config, recipe: str) -> _Search | None:
-    search = _locate(config, recipe)
+def _saved_commit(config: Config, run_folder: Path, checkpoint: Checkpoint | None) -> str | None:
+    record = checkpoint.progress if checkpoint else read_start(run_folder)
+    keys = record.settings if isinstance(record, Progress) else record.config
+    is_same_model = (keys.get("model"), keys.get("model_revision")) == (config.model, config.model_revision)
+    commit = record.resolved.get("model_revision")
+    return commit if is_same_model and isinstance(commit, str) else None
+
+
+def _search(config: Config, will_write: bool) -> _Search | None:
+    search = _locate(config)
     if search is None:
         logger.warning(f"There is nothing to resume in {config.output_dir.resolve()}, so a new run starts.")
-    elif not search.branches:
+    elif will_write and not search.branches:
         # Saver takes the lock for good; this only spares the user from loading a model first.
         lock_run_folder(search.run_folder).release()
     return search
 
 
-def _locate(config: Config, recipe: str | None) -> _Search | None:
+def _locate(config: Config) -> _Search | None:
     given = config.resume_from_checkpoint
     place = (Path(given) if isinstance(given, str) else config.output_dir).resolve()
     if checkpoint_step(place) is not None or (place / PROGRESS).exists():
@@ -102,7 +114,7 @@ def _locate(config: Config, recipe: str | None) -> _Search | None:
         candidates = checkpoints[: checkpoints.index(place) + 1] if place in checkpoints else [place]
     else:
         is_run = isinstance(given, str) and (last_started(place) or list_checkpoints(place))
-        latest = place if is_run else _latest_run(place, recipe)
+        latest = place if is_run else _latest_run(place, config)
         if latest is None:
             if place != config.output_dir.resolve():
                 raise UserError(
@@ -118,14 +130,39 @@ def _locate(config: Config, recipe: str | None) -> _Search | None:
     return _Search(run_folder, candidates[::-1], branches)
 
 
-def _latest_run(output_dir: Path, recipe: str | None) -> Path | None:
+def _latest_run(output_dir: Path, config: Config) -> Path | None:
+    """Of the runs with this `run_name`, or if there is none, of all."""
+    starts = {run: _start_of(run) for run in list_runs(output_dir)}
+    named = {run: start for run, start in starts.items() if start.config and start.run_name == config.run_name}
+    latest = _latest_of(named or starts, config)
+    if latest and not named and starts[latest].run_name != config.run_name:
+        names = config.run_name, starts[latest].run_name
+        wanted, found = (f"is named '{name}'" if name else "has no name" for name in names)
+        logger.warning(
+            f"No run in {output_dir} {wanted} (run_name), so the newest is taken: {latest.name}, which {found}. "
+            "To start a new run instead, leave out resume_from_checkpoint."
+        )
+    return latest
+
+
+def _start_of(run: Path) -> Start:
+    """Where the record of the start is damaged, the newest checkpoint still knows the run's name."""
+    start, checkpoints = read_start(run), list_checkpoints(run)
+    if start.config or not checkpoints:
+        return start
+    keys = read_json(checkpoints[-1] / PROGRESS).get("settings")
+    return Start(config={"run_name": keys.get("run_name")}) if isinstance(keys, dict) else start
+
+
+def _latest_of(starts: dict[Path, Start], config: Config) -> Path | None:
     """The latest run that saved anything to go on from, unless a later one of this very config died too soon to."""
-    runs = list_runs(output_dir)
-    saved = next((run for run in runs if list_checkpoints(run) or read_export(run / FINAL)), None)
-    same = [run for run in runs if recipe and read_json(run / RESOLVED_CONFIG).get("recipe") == recipe]
-    if saved in same or not same:
-        return saved
-    return min(filter(None, [saved, same[0]]), key=runs.index)
+    saved = next((run for run in starts if list_checkpoints(run) or read_export(run / FINAL)), None)
+    for run, start in starts.items():
+        # A second start of the same training only forgot the flag, and must not hide the first one's checkpoint.
+        is_repeat = saved is not None and start.training == starts[saved].training
+        if run == saved or (start.config and is_same_recipe(start.config, config) and not is_repeat):
+            return run
+    return None
 
 
 def _newest_whole(search: _Search, ranks: Ranks) -> tuple[Checkpoint | None, tuple[Path, ...]]:
@@ -145,71 +182,18 @@ def _newest_whole(search: _Search, ranks: Ranks) -> tuple[Checkpoint | None, tup
     return None, ()
 
 
-def _finished_without_checkpoint(search: _Search, checkpoint: Checkpoint | None, recipe: str) -> Position | None:
+def _finished_without_checkpoint(resume: Resume, recipe: str) -> Position | None:
     """Where the run ended, if it did so after its last checkpoint and the config asks for nothing new."""
-    final = None if search.branches else read_export(search.run_folder / FINAL)
+    checkpoint = resume.checkpoint
+    final = None if resume.branches else read_export(resume.run_folder / FINAL)
     if final is None or (checkpoint and checkpoint.progress.position.step >= final.position.step):
         return None
     if final.recipe == recipe:
         return final.position
     if checkpoint is None:
         raise UserError(
-            f"{search.run_folder} finished under another config, and has no checkpoint to go on from. Leave out "
-            f"resume_from_checkpoint to start a new run; with init_adapter (or model, for a full fine-tune) set to "
-            f"'{search.run_folder / FINAL}', it starts from those weights."
+            f"{resume.run_folder} finished under another config or on other rows, and has no checkpoint to go on from. "
+            "Leave out resume_from_checkpoint to start a new run; with init_adapter (or model, for a full fine-tune) "
+            f"set to '{resume.run_folder / FINAL}', it starts from those weights."
         )
     return None
-
-
-def _check_changes(
-    checkpoint: Checkpoint, config: Config, weights: dict[str, str], data_fingerprint: str, plan_version: int
-) -> None:
-    saved = checkpoint.progress
-    changes = [c for c in compare(saved.settings, settings(config)) if c.key != "resume_from_checkpoint"]
-    refusals = []
-    for change in changes:
-        if reason := _objection(change, config, saved, weights, data_fingerprint):
-            refusals.append(f"{change} ({reason})")
-    for key, fingerprint in weights.items():
-        if saved.weight_fingerprints.get(key, fingerprint) != fingerprint and key not in {c.key for c in changes}:
-            refusals.append(f"{key}: the weights in that folder are not those that the run began with")
-    if saved.data_fingerprint != data_fingerprint:
-        refusals.append("the training data differs, in its files, its settings, the tokenizer or the chat template")
-    if saved.plan_version != plan_version and saved.position.offset:
-        refusals.append(
-            f"the run's batches were drawn by version {saved.plan_version} of the sampler, and this lorapipe has "
-            f"version {plan_version} (finish the epoch with the lorapipe that began it)"
-        )
-    if refusals:
-        start_key = "model" if saved.settings.get("full_fine_tune") else "init_adapter"
-        raise UserError(
-            _listed(f"Cannot resume from {checkpoint.folder}:", refusals)
-            + "\nPut that back as it was. Or start a new run from the trained weights: leave out "
-            f"resume_from_checkpoint, and set {start_key} to one of the exports in {checkpoint.folder.parent}."
-        )
-    logger.info(f"Resuming from {checkpoint.folder}.")
-    if changes:
-        logger.info(_listed("These settings have changed, and apply from here on:", [str(c) for c in changes]))
-    if not config.load_optimizer_states:
-        logger.warning("load_optimizer_states = false: the optimizer starts afresh, on this and on every resume.")
-
-
-def _objection(
-    change: Change, config: Config, saved: Progress, weights: dict[str, str], data_fingerprint: str
-) -> str | None:
-    match policy_for(change, config):
-        case OnResume.FIXED:
-            return "fixed for the length of a run"
-        case OnResume.WEIGHTS if saved.weight_fingerprints.get(change.key, "") != weights.get(change.key):
-            return "only the same weights may move to another folder"
-        case OnResume.DATA if saved.data_fingerprint != data_fingerprint:
-            return "it changes the training rows"
-        case OnResume.OPTIMIZER if config.load_optimizer_states:
-            return "the saved optimizer state does not fit; load_optimizer_states = false drops it"
-        case OnResume.PLAN if saved.position.offset:
-            return "may change only at an epoch's end; gradient_accumulation_steps may change now"
-    return None
-
-
-def _listed(heading: str, items: list[str]) -> str:
-    return "\n  ".join([heading, *items])

@@ -91,6 +91,21 @@ def recipe_digest(config: Config, data_fingerprint: str, weights: dict[str, str]
     return _digest(config.model_copy(update=weights), policies, data_fingerprint)
 
 
+def is_same_recipe(recorded: dict[str, Any], config: Config) -> bool:
+    """Whether a config that a start recorded has this one's values, in all keys that decide what is learnt."""
+    ignored = {key for key, policy in _POLICIES.items() if policy in (OnResume.FREE, OnResume.EVAL)}
+    return _agree(recorded, config.model_dump(mode="json", exclude=ignored))
+
+
+def _agree(recorded: Any, current: Any) -> bool:
+    """A key that only one of them has came with a later version."""
+    if isinstance(recorded, dict) and isinstance(current, dict):
+        return all(_agree(recorded[key], current[key]) for key in recorded.keys() & current.keys())
+    if isinstance(recorded, list) and isinstance(current, list):
+        return len(recorded) == len(current) and all(map(_agree, recorded, current))
+    return recorded == current
+
+
 def eval_digest(config: Config) -> str:
     """Equal for two configs of one run whose eval losses can be compared."""
     return _digest(config, {OnResume.EVAL, OnResume.OBJECTIVE})

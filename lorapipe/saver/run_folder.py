@@ -11,15 +11,35 @@ from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import BaseModel, ValidationError
 
 import lorapipe
+from lorapipe.config import ConfigSource
 from lorapipe.core.atomic import atomic_folder, read_json, sync, to_json, write_atomically, writing_to
+from lorapipe.core.escaping import one_line
 from lorapipe.errors import UserError
 
 GIVEN_CONFIG = "config.toml"
 RESOLVED_CONFIG = "resolved_config.json"
 NAME_FORMAT = "%Y%m%d_%H-%M-%S"
 LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "bitsandbytes", "hqq", "torch-optimi", "datasets")
+
+
+class Start(BaseModel):
+    """What a resume reads of `resolved_config.json`."""
+
+    recipe: str = ""
+    resolved: dict[str, Any] = {}
+    config: dict[str, Any] = {}
+
+    @property
+    def run_name(self) -> str | None:
+        return self.config.get("run_name")
+
+    @property
+    def training(self) -> tuple[str, str | None]:
+        """Equal for two starts that train the same model on the same rows in the same way."""
+        return self.recipe, self.resolved.get("model_revision")
 
 
 def create_run_folder(output_dir: Path) -> Path:
@@ -58,11 +78,19 @@ def lock_run_folder(folder: Path) -> BaseFileLock:
 
 def last_started(folder: Path) -> datetime | None:
     """When the run was last started or resumed; None for what is not a run's folder."""
-    with suppress(KeyError, ValueError):
-        return datetime.fromisoformat(read_json(folder / RESOLVED_CONFIG)["started"])
+    with suppress(KeyError, TypeError, ValueError):
+        return datetime.fromisoformat(read_json(folder / RESOLVED_CONFIG)["started"]).astimezone(UTC)
     with suppress(ValueError):
         return datetime.strptime(folder.name, NAME_FORMAT).replace(tzinfo=UTC) if folder.is_dir() else None
     return None
+
+
+def read_start(folder: Path) -> Start:
+    """The run's latest. It is empty if the record is missing or damaged."""
+    try:
+        return Start.model_validate(read_json(folder / RESOLVED_CONFIG))
+    except ValidationError:
+        return Start()
 
 
 def list_runs(output_dir: Path) -> list[Path]:
@@ -71,7 +99,7 @@ def list_runs(output_dir: Path) -> list[Path]:
     return [folder for _, folder in sorted(runs, reverse=True)]
 
 
-def record_start(folder: Path, config_text: str, record: dict[str, Any]) -> None:
+def record_start(folder: Path, source: ConfigSource, record: dict[str, Any]) -> None:
     """Write the config as given and as resolved. Those of the start before move to `earlier_starts/N`."""
     if earlier := [path for path in (folder / GIVEN_CONFIG, folder / RESOLVED_CONFIG) if path.exists()]:
         history = folder / "earlier_starts"
@@ -79,9 +107,15 @@ def record_start(folder: Path, config_text: str, record: dict[str, Any]) -> None
         with writing_to(history), atomic_folder(history / str(number)) as staging:
             for path in earlier:
                 shutil.copyfile(path, staging / path.name)
-    write_atomically(folder / GIVEN_CONFIG, config_text)
+    write_atomically(folder / GIVEN_CONFIG, _with_overrides(source))
     stamp = {"started": datetime.now(UTC).isoformat(), "versions": library_versions()}
     write_atomically(folder / RESOLVED_CONFIG, to_json(stamp | record))
+
+
+def _with_overrides(source: ConfigSource) -> str:
+    flags = [flag for flag in source.overrides if not flag.startswith("resume_from_checkpoint=")]
+    lines = ["", "# The command line changed these keys:", *(f"#   --set {one_line(flag)}" for flag in flags), ""]
+    return source.text + "\n".join(lines) if flags else source.text
 
 
 @cache
@@ -102,11 +136,13 @@ def link_folder(source: Path, target: Path) -> None:
 def sync_logs(folder: Path) -> None:
     """Else a power cut could leave a checkpoint that is ahead of the metrics."""
     for log in list_logs(folder):
-        sync(log)
+        with suppress(OSError):  # A log is no reason to lose a checkpoint.
+            sync(log)
 
 
 def list_logs(folder: Path) -> list[Path]:
-    return [*folder.glob("metrics.jsonl"), *folder.glob("events.out.tfevents.*")]
+    """Only plain files, since opening a named pipe would block."""
+    return list(filter(os.path.isfile, [folder / "metrics.jsonl", *folder.glob("events.out.tfevents.*")]))
 
 
 def _link_or_copy(source: str, target: str) -> None:

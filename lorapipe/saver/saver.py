@@ -3,29 +3,33 @@
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from lorapipe.config import Config, ConfigSource
-from lorapipe.config.schema.table import OnResume
-from lorapipe.core.atomic import StorageError, discard, set_aside, writing_to
+from lorapipe.core.atomic import StorageError, set_aside, writing_to
 from lorapipe.core.batch import Position, Step
-from lorapipe.core.state import Exportable, TrainingState
+from lorapipe.core.phases import phase
+from lorapipe.core.state import NOT_FINITE, Exportable, TrainingState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.distributed.shared_storage import require_shared
 from lorapipe.errors import LorapipeError
-from lorapipe.saver import disk_space, hub, resume_policy, schedule
-from lorapipe.saver.after_export import AfterExport, check_command
-from lorapipe.saver.checkpoints import Checkpoint, Progress, obsolete_checkpoints, restore, write_checkpoint
+from lorapipe.saver import best_loss, disk_space, hub, resume_policy, schedule
+from lorapipe.saver.after_export import AfterExport
+from lorapipe.saver.checkpoints import Checkpoint, Progress, restore, write_checkpoint
+from lorapipe.saver.export_writer import Export, ExportWriter
 from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_export
+from lorapipe.saver.last_good import describe_last_good
 from lorapipe.saver.model_card import TRAIN_METRICS, model_card
+from lorapipe.saver.pruning import Pruner
 from lorapipe.saver.resume import Resume
 from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start, sync_logs
 from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests
+from lorapipe.saver.shards import NotFiniteError
 from lorapipe.saver.startup import fill_branch, set_aside_superseded, tidy_for_resume
 
 logger = logging.getLogger(__name__)
@@ -34,6 +38,8 @@ T = TypeVar("T")
 
 RETRY_SECONDS = 60
 """The pause between tries, once the disk has failed a checkpoint."""
+MOST_SKIPS_IN_A_ROW = 3
+_REMEDY = "Look at the rows of those steps, lower the learning rate, or use bfloat16 instead of float16."
 
 
 @dataclass(eq=False)
@@ -42,6 +48,9 @@ class Saver:
 
     When the disk fails a save in mid-run, training goes on, since stopping would throw away the very state that could
     not be saved. `finish` then fails, if anything asked for is still missing.
+
+    Finite weights can still give a loss that is not. So what a save replaces is pruned only after the next finite step,
+    or when the run ends on one.
     """
 
     config: Config
@@ -53,6 +62,7 @@ class Saver:
     tokenizer: Any
     stop_token_ids: list[int]
     data_fingerprint: str
+    eval_rows_fingerprint: str
     plan_version: int
     resume: Resume | None
     stop_requested: Callable[[], bool]
@@ -79,17 +89,29 @@ class Saver:
             best_loss=None,
             metrics={},
             exports_due=[],
+            eval_fingerprint=best_loss.eval_fingerprint(config, self.eval_rows_fingerprint),
         )
+        checkpoint = self.resume.checkpoint if self.resume else None
+        self._has_eval_changed = bool(checkpoint and best_loss.has_eval_changed(checkpoint.progress, self._progress))
         self._best_step: int | None = None
-        self._step_exports: list[str] = []
-        """Those of this start, oldest first."""
-        self._missed_exports: list[str] = []
+        self._skips_in_a_row = 0
+        self._is_pruning_due = checkpoint is not None
         self._has_missed_checkpoint = False
         self._quits_once_saved = False
 
     @property
     def position(self) -> Position:
         return self._progress.position
+
+    def results(self) -> tuple[dict[int, float | None], int | None]:
+        """The mean eval loss by step, and the step of `best_loss/`."""
+        best = self._on_main(lambda: read_export(self.folder / BEST))
+        losses = self._progress.eval_losses
+        if best is None:
+            return losses, None
+        # Version 0.1.0 recorded no losses but this one.
+        earlier = {best.position.step: best.best_loss} if best.position.step <= self.position.step else {}
+        return earlier | losses, best.position.step
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
@@ -98,6 +120,7 @@ class Saver:
             self._commands = AfterExport(self.config.after_export if self.ranks.is_main else (), self.folder)
             cleanup.callback(self._commands.abandon)
             self._commands.take_up_notes()
+            self._pruner = Pruner(self.folder, self.config.keep_states, self._commands.is_using)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -107,33 +130,31 @@ class Saver:
     def restore(self) -> Position:
         """Load the checkpoint that the run resumes from, if any, and return where it goes on. Call this first."""
         checkpoint = self.resume.checkpoint if self.resume else None
-        if checkpoint:
-            self._load(checkpoint)
-            self._on_main(self._prune_checkpoints)
-        self._progress.best_loss = self._on_main(self._best_loss_so_far)
-        self._sizes = disk_space.estimate_sizes(self.config, self.state, self.model, self.ranks)
+        with phase("Restoring the checkpoint" if checkpoint else "Checking that the model can be saved"):
+            due = self._load(checkpoint) if checkpoint else []
+            self._sizes = disk_space.estimate_sizes(self.config, self.state, self.model, self.ranks)
+        self._exports = ExportWriter(self.folder, self._commands, self._sizes, self._on_main, self._wait_while)
+        self._read_loss_to_beat(is_export_due=BEST in due)
         self._on_main(self._check_disk_and_hub)
-        if checkpoint:
-            due = checkpoint.progress.exports_due
-            self._try_exports(self._on_main(lambda: [name for name in due if not self._has_export(name)]))
+        self._try_exports(self._on_main(lambda: [name for name in due if not self._has_export(name)]))
         self._restart_timer()
         return self.position
 
     def note_eval(self, step_number: int, losses: dict[str, float]) -> None:
         """Take a step's eval losses, by set. `after_step` exports the model if their mean is the best so far."""
         self._note_metrics({f"eval/{name}/loss": loss for name, loss in losses.items()})
-        mean = fmean(losses.values()) if losses else math.nan
-        best = self._progress.best_loss
-        if math.isfinite(mean) and (best is None or mean < best):
+        mean = fmean(losses.values())
+        self._progress.eval_losses[step_number] = mean if math.isfinite(mean) else None
+        if math.isfinite(mean) and (self._progress.best_loss is None or mean < self._progress.best_loss):
             self._progress.best_loss = mean
             self._best_step = step_number
-            if step_number == self.position.step > 0:
-                self._try_exports([BEST])
 
     def after_step(self, step: Step, scalars: dict[str, float]) -> None:
-        """Save what is due."""
+        """Save what is due, or end a run whose steps are no longer finite."""
         self._progress.position = step.end
         self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_METRICS if name in scalars})
+        self._note_finiteness(step, scalars)
+        self._prune_if_finite()
         by_rank = self.ranks.gather(self._own_requests())
         requests = replace(by_rank[0], signalled=any(own.signalled for own in by_rank))
         self._quits_once_saved |= requests.signalled or SAVE_QUIT in requests.files
@@ -146,30 +167,71 @@ class Saver:
         if requests.files:
             self._on_main(lambda: schedule.remove_request_files(self.folder, requests.files))
         self._try_exports(exports)
+        if BEST not in exports and (is_saved or step.number in self._progress.eval_losses):
+            self._exports.retry_best()
 
         # After the last step, finishing is as quick as stopping.
         if is_saved and self._quits_once_saved and not step.is_last:
             self._wait_while(self._commands.advance)
-            logger.info(f"Stopped after step {step.number}. Add --resume_from_checkpoint to go on.")
+            self._prune_if_finite()
             self.has_stopped = True
 
     def finish(self) -> None:
         """Write `final/`, upload it if asked, and wait for `after_export`."""
+        if first_bad_step := self._progress.not_finite_since:
+            raise self._refusal_to_finish(first_bad_step)
+        self._prune_if_finite()
         if not self._on_main(lambda: self._has_export(FINAL)):
             self._on_main(self._keep_earlier_final)
             try:
-                self._export(FINAL)
+                with self._naming_last_good():
+                    self._exports.write(self._export_of(FINAL))
             except StorageError as error:
                 raise StorageError(f"{error}\nMend that, then add --resume_from_checkpoint to finish.") from error
+        self._exports.retry_best()
         self._wait_while(self._commands.advance)
-        self._on_main(self._prune_exports)
+        self._on_main(self._pruner.prune)
         if destination := self.config.hub:
             self._on_main(lambda: hub.upload(self.folder / FINAL, destination))
-        if missed := self._missed_exports + ["the last checkpoint"] * self._has_missed_checkpoint:
+        if missed := self._exports.missed + ["the last checkpoint"] * self._has_missed_checkpoint:
             raise LorapipeError(f"{self.folder / FINAL} is whole, but the disk failed {', '.join(missed)}.")
 
+    def _note_finiteness(self, step: Step, scalars: dict[str, float]) -> None:
+        was_skipped = NOT_FINITE in scalars
+        has_bad_eval = self._progress.eval_losses.get(step.number, 0) is None
+        is_bad = was_skipped or has_bad_eval or not math.isfinite(scalars.get("loss", 0))
+        self._progress.not_finite_since = (self._progress.not_finite_since or step.number) if is_bad else None
+        self._skips_in_a_row = self._skips_in_a_row + 1 if was_skipped else 0
+        if self._skips_in_a_row == MOST_SKIPS_IN_A_ROW:
+            raise self._not_finite(
+                f"Stopped at step {step.number}: {MOST_SKIPS_IN_A_ROW} steps in a row had a loss or gradient that is "
+                f"not finite. None of them changed the weights. {_REMEDY}"
+            )
+
+    def _refusal_to_finish(self, first_bad_step: int) -> LorapipeError:
+        # One bad row may be all that is wrong, so the weights are not thrown away.
+        last, name = self.position.step, f"step{self.position.step}"
+        if not self._on_main(lambda: self._has_export(name)):
+            self._try_exports([name])
+        kept = "" if name in self._exports.missed else f" The weights as they ended are in {self.folder / name}."
+        steps = f"steps {first_bad_step} to {last}" if first_bad_step < last else f"step {last}"
+        return self._not_finite(
+            f"The run ended with a loss, a gradient or an eval loss that is not finite, in {steps}, so it wrote no "
+            f"{FINAL}/. {_REMEDY}{kept}"
+        )
+
+    def _not_finite(self, message: str) -> LorapipeError:
+        first_bad_step = self._progress.not_finite_since or self.position.step
+        return LorapipeError(f"{message}\n{self._on_main(lambda: describe_last_good(self.folder, first_bad_step))}")
+
+    @contextmanager
+    def _naming_last_good(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFiniteError as error:
+            raise self._not_finite(str(error)) from error
+
     def _open_folder(self, cleanup: ExitStack) -> Path:
-        check_command(self.config.after_export)
         resume = self.resume
         folder = resume.run_folder if resume and not resume.branches else create_run_folder(self.config.output_dir)
         cleanup.callback(lock_run_folder(folder).release)
@@ -177,7 +239,7 @@ class Saver:
             fill_branch(folder, resume)
         elif resume:
             tidy_for_resume(resume)
-        set_aside_superseded(folder, self.position.step, self._recipe, self._eval_digest)
+        set_aside_superseded(folder, self._record(), has_eval_changed=self._has_eval_changed)
         record = {
             "source": self.source.path,
             "overrides": self.source.overrides,
@@ -186,25 +248,23 @@ class Saver:
             "resolved": self.resolved,
             "config": self.config.model_dump(mode="json"),
         }
-        record_start(folder, self.source.text, record)
+        record_start(folder, self.source, record)
         return folder
 
-    def _load(self, checkpoint: Checkpoint) -> None:
+    def _load(self, checkpoint: Checkpoint) -> list[str]:
+        """Returns the exports that were due with the checkpoint."""
         restore(checkpoint, self.state, self.ranks, with_optimizer=self.config.load_optimizer_states)
         saved = checkpoint.progress
         self._progress.metrics = dict(saved.metrics)
-        changes = resume_policy.compare(saved.settings, self._progress.settings)
-        if not {resume_policy.policy_of(change.key) for change in changes} & {OnResume.EVAL, OnResume.OBJECTIVE}:
-            self._progress.best_loss = saved.best_loss
+        self._progress.not_finite_since = saved.not_finite_since
+        if self._has_eval_changed:
+            logger.info("What eval measures has changed, so the best loss starts afresh.")
+        else:
+            self._progress.best_loss, self._progress.eval_losses = saved.best_loss, dict(saved.eval_losses)
         for key, now in self._progress.model_dump(mode="json")["resolved"].items():
             if saved.resolved.get(key, now) != now:
                 logger.info(f"Since the checkpoint, {resume_policy.Change(key, saved.resolved[key], now)}")
-
-    def _best_loss_so_far(self) -> float | None:
-        # best_loss/ may be newer than the checkpoint, and steps that are done again must not put a worse one there.
-        export = read_export(self.folder / BEST)
-        losses = [self._progress.best_loss, export.best_loss if export else None]
-        return min((loss for loss in losses if loss is not None), default=None)
+        return [name for name in saved.exports_due if not (name == BEST and self._has_eval_changed)]
 
     def _check_disk_and_hub(self) -> None:
         if not self._has_export(FINAL):
@@ -233,7 +293,8 @@ class Saver:
             target = self.folder / f"global_step{self.position.step}"
             self._on_main(lambda: disk_space.require_room(target, self._sizes.checkpoint))
             self._on_main(lambda: sync_logs(self.folder))
-            write_checkpoint(self.folder, self.state, self._progress, self.ranks)
+            with self._naming_last_good():
+                write_checkpoint(self.folder, self.state, self._progress, self.ranks)
         except StorageError as error:
             if requests.signalled:
                 raise StorageError(f"{error}\nThe run stops unsaved; its earlier checkpoints are whole.") from error
@@ -244,40 +305,37 @@ class Saver:
         logger.info(f"Saved checkpoint {target}")
         self._has_missed_checkpoint = False
         self._sizes.checkpoint = self._on_main(lambda: disk_space.folder_size(target))
-        self._on_main(self._prune_checkpoints)
+        self._is_pruning_due = True
         self._restart_timer()
         return True
 
     def _try_exports(self, names: list[str]) -> None:
         for name in names:
-            try:
-                self._export(name)
-            except StorageError as error:
-                logger.warning(f"{error}\nTraining goes on without this export.")
-                self._missed_exports.append(name)
+            with self._naming_last_good():
+                is_kept = self._exports.attempt(self._export_of(name))
+            if is_kept:
+                self._pruner.note_export(name)
+                self._is_pruning_due = True
+            elif name == BEST:
+                self._read_loss_to_beat(is_export_due=False)
 
-    def _export(self, name: str) -> None:
-        target = self.folder / name
-        # Only best_loss/ is written again and again, and must not change under a command that is reading it.
-        self._wait_while(lambda: self._commands.advance() and self._commands.is_using(name))
-        reserve = 0 if name == FINAL else self._sizes.export
-        self._on_main(lambda: disk_space.require_room(target, self._sizes.export, reserve))
-        self._on_main(lambda: self._commands.expect(name))
-        record = ExportRecord(
+    def _read_loss_to_beat(self, *, is_export_due: bool) -> None:
+        self._progress.best_loss = self._on_main(
+            lambda: best_loss.loss_to_beat(self.folder, self._progress, is_export_due=is_export_due)
+        )
+
+    def _record(self) -> ExportRecord:
+        return ExportRecord(
             position=self.position,
             recipe=self._recipe,
             eval_digest=self._eval_digest,
+            eval_fingerprint=self._progress.eval_fingerprint,
             best_loss=self._progress.best_loss,
         )
+
+    def _export_of(self, name: str) -> Export:
         card = model_card(self.config, self.position, self._progress.metrics, is_adapter=self.model.is_adapter)
-        self._exporter.write(target, record, card)
-        logger.info(f"Exported {target}")
-        self._missed_exports = [missed for missed in self._missed_exports if missed != name]
-        self._sizes.export = self._on_main(lambda: disk_space.folder_size(target))
-        self._commands.submit(name)
-        if name.startswith("step"):
-            self._step_exports.append(name)
-            self._on_main(self._prune_exports)
+        return Export(name, self._exporter, self._record(), card)
 
     def _has_export(self, name: str) -> bool:
         record = read_export(self.folder / name)
@@ -288,23 +346,10 @@ class Saver:
             moved = set_aside(self.folder / FINAL, f"{FINAL}.step{record.position.step}")
             logger.info(f"The run was extended. Its earlier final export is now {moved}")
 
-    def _prune_checkpoints(self) -> None:
-        for folder in obsolete_checkpoints(self.folder, self.config.keep_states):
-            self._prune(folder)
-
-    def _prune_exports(self) -> None:
-        if keep := self.config.keep_states:
-            for name in self._step_exports[:-keep]:
-                if not self._commands.is_using(name):
-                    self._prune(self.folder / name)
-                    self._step_exports.remove(name)
-
-    def _prune(self, folder: Path) -> None:
-        try:
-            if folder.is_dir() and not folder.is_symlink():
-                discard(folder)
-        except OSError as error:
-            logger.warning(f"Cannot prune {folder}: {error}")
+    def _prune_if_finite(self) -> None:
+        if self._is_pruning_due and self._progress.not_finite_since is None:
+            self._is_pruning_due = False
+            self._on_main(self._pruner.prune)
 
     def _note_metrics(self, metrics: dict[str, float]) -> None:
         self._progress.metrics |= {name: float(value) for name, value in metrics.items() if math.isfinite(value)}

@@ -20,6 +20,10 @@ T = TypeVar("T")
 MAX_SHARD_BYTES = 2 * 10**9
 
 
+class NotFiniteError(LorapipeError):
+    """A tensor that was to be saved holds NaN or infinity."""
+
+
 @dataclass(frozen=True)
 class Shard:
     file: str
@@ -103,8 +107,10 @@ def storable(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Ten
     dtype = _stored_dtype(tensor, dtype)
     copy = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
     if not _is_finite(copy):
-        cause = f"overflows {dtype}; choose a wider dtype" if _is_finite(tensor) else "holds NaN or infinity"
-        raise LorapipeError(f"{name} {cause}. It was not written, and what was saved earlier is untouched.")
+        outcome = "It was not written, and what was saved earlier is untouched."
+        if _is_finite(tensor):
+            raise LorapipeError(f"{name} overflows {dtype}; choose a wider dtype. {outcome}")
+        raise NotFiniteError(f"{name} holds NaN or infinity. {outcome}")
     return copy
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from lorapipe.core.atomic import recover, set_aside
 from lorapipe.errors import UserError
 from lorapipe.saver.checkpoints import list_checkpoints
-from lorapipe.saver.exports import BEST, read_export
+from lorapipe.saver.exports import BEST, ExportRecord, read_export
 from lorapipe.saver.resume import Resume
 from lorapipe.saver.run_folder import last_started, link_folder, list_logs
 from lorapipe.saver.schedule import remove_request_files
@@ -21,7 +21,10 @@ def fill_branch(folder: Path, resume: Resume) -> None:
     # A checkpoint that was copied somewhere has nothing to do with what lies beside it.
     if last_started(resume.run_folder):
         for log in list_logs(resume.run_folder):
-            shutil.copyfile(log, folder / log.name)
+            try:
+                shutil.copyfile(log, folder / log.name)
+            except OSError as error:
+                logger.warning(f"Cannot copy {log}, so the new folder lacks its metrics: {error}")
         best = read_export(resume.run_folder / BEST)
         if best and best.position.step <= resume.position.step:
             link_folder(resume.run_folder / BEST, folder / BEST)
@@ -44,16 +47,22 @@ def tidy_for_resume(resume: Resume) -> None:
     remove_request_files(folder)
 
 
-def set_aside_superseded(folder: Path, step: int, recipe: str, eval_digest: str) -> None:
-    """Move the exports that this start would overwrite with something else."""
+def set_aside_superseded(folder: Path, now: ExportRecord, *, has_eval_changed: bool) -> None:
+    """Move the exports that this start would overwrite with something else. `now` is what it would record in one.
+
+    `has_eval_changed` since the checkpoint, which stands in for a `best_loss/` that has no fingerprint of its eval.
+    """
+    step, recipe = now.position.step, now.recipe
     for export in sorted(folder.glob("[!.]*")):
         if "." in export.name or not (record := read_export(export)):
             continue
         if export.name == BEST:
+            fingerprint = record.eval_fingerprint
+            is_stale = fingerprint != now.eval_fingerprint if fingerprint else has_eval_changed
             # It stays the run's best under a new rate, say; but a run that starts over may be another model.
-            is_superseded = record.eval_digest != eval_digest or (step == 0 and record.recipe != recipe)
+            is_superseded = is_stale or record.eval_digest != now.eval_digest or (step == 0 and record.recipe != recipe)
         else:
             is_superseded = record.position.step > step and record.recipe != recipe
         if is_superseded:
             moved = set_aside(export, f"{export.name}.superseded")
-            logger.warning(f"{export.name} was made under other settings, and is now {moved}.")
+            logger.warning(f"{export.name} was made under other settings or data, and is now {moved}.")

@@ -1,17 +1,22 @@
 """Building a run's parts from its config. Every function that takes the ranks is collective."""
 
 import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from lorapipe.config import Config, ConfigSource
+from lorapipe.core.atomic import writing_to
 from lorapipe.core.batch import Position
 from lorapipe.core.layout import Layout
-from lorapipe.core.pretrained import find_commit
+from lorapipe.core.phases import phase
+from lorapipe.core.pretrained import fetch_tokenizer_files, find_commit
 from lorapipe.dataloader import (
     PLAN_VERSION,
     PipelineDataLoader,
@@ -24,10 +29,11 @@ from lorapipe.distributed.context import RankContext
 from lorapipe.distributed.links import BEFORE_TRAINING, check_links
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import LrSchedule, make_engine, start_device
+from lorapipe.errors import UserError
 from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
 from lorapipe.planner import Device, Hardware, advise, make_loader
 from lorapipe.reporting import Reporter
-from lorapipe.saver import Resume, Saver, find_resume, saved_commit
+from lorapipe.saver import GO_ON_WITH_CHANGED_DATA, Resume, Saver, check_command, check_resume, find_resume
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.memory import MemoryWatch
 from lorapipe.trainer.metrics import MetricsReducer
@@ -38,30 +44,47 @@ from lorapipe.trainer.step import TrainStep
 logger = logging.getLogger(__name__)
 
 
-def load_data(config: Config, ranks: Ranks) -> tuple[Config, Any, PreparedData]:
+def load_data(config: Config, ranks: Ranks, resume: Resume | None = None) -> tuple[Config, Any, PreparedData]:
     """The config pinned to one commit of its model, the tokenizer, and the tokenized rows."""
-    # A Hub branch may move at any time, and every file on every rank must come from one commit.
-    commit = ranks.run_on_rank0(lambda: saved_commit(config) or find_commit(config.model, config.model_revision))
-    config = config.pinned_to(commit)
-    ranks.run_on_rank0(lambda: check_model(config))
-    with ranks.sync_errors():
+    logger.info("Checking %s, and preparing the data.", config.model)
+    with phase("Checking the model"):
+        # A Hub branch may move at any time, and every file on every rank must come from one commit.
+        begun_with = resume.commit if resume else None
+        commit = ranks.run_on_rank0(lambda: begun_with or find_commit(config.model, config.model_revision))
+        config = config.pinned_to(commit)
+        ranks.run_on_rank0(lambda: check_model(config))
+    with phase("Loading the tokenizer"), ranks.sync_errors():
+        name = config.tokenizer or config.model
+        fetch_tokenizer_files(name, config.revision if name == config.model else None)
         tokenizer = load_tokenizer(config)
-    return config, tokenizer, prepare_data(config, tokenizer, ranks)
+    try:
+        return config, tokenizer, prepare_data(config, tokenizer, ranks)
+    except UserError as error:
+        # An earlier lorapipe may have trained on rows that this one refuses.
+        if resume and resume.checkpoint and not config.allow_changed_data:
+            raise UserError(f"{error}\n{GO_ON_WITH_CHANGED_DATA}") from error
+        raise
 
 
 @contextmanager
 def build_run(config: Config, source: ConfigSource, context: RankContext, *, quantiles: bool = True) -> Iterator[Run]:
     """The run as it is before its first step, even if it is to resume. It holds its folder until the block ends."""
     ranks = context.ranks
-    config, tokenizer, data = load_data(config, ranks)
-    resume = find_resume(config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
+    ranks.run_on_rank0(lambda: check_command(config.after_export))
+    resume = find_resume(config, ranks)
+    config, tokenizer, data = load_data(config, ranks, resume)
+    if resume:
+        resume = check_resume(resume, config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
     start = resume.position if resume else Position()
 
-    device = start_device()
-    hardware = _find_hardware(config, device, ranks)  # First, while this process holds next to nothing on its GPU.
-    check_links(context, device, BEFORE_TRAINING)
-    model = _open_model(_as_begun(config, resume, hardware, ranks), tokenizer, data, device, hardware, ranks)
-    advice = ranks.run_on_rank0(lambda: advise(model.config, model, data, hardware, len(tokenizer)))
+    with phase("Checking the devices and their kernels"):
+        device = start_device()
+        hardware = _find_hardware(config, device, ranks)  # First, while this process holds next to nothing on its GPU.
+        check_links(context, device, BEFORE_TRAINING)
+        model = _open_model(_as_begun(config, resume, hardware, ranks), tokenizer, data, device, hardware, ranks)
+    ranks.run_on_rank0(lambda: _rehearse_export(model, ranks))
+    with phase("Planning the stages and their memory"):
+        advice = ranks.run_on_rank0(lambda: advise(model.config, model, data, hardware, len(tokenizer)))
     loader, eval_loaders = make_loaders(config, model, data, advice.layout)
     if ranks.is_main:
         print_summary(data, loader)
@@ -89,6 +112,7 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
         tokenizer=tokenizer,
         stop_token_ids=data.stop_token_ids,
         data_fingerprint=data.fingerprint,
+        eval_rows_fingerprint=_eval_rows_fingerprint(data),
         plan_version=PLAN_VERSION,
         resume=resume,
         stop_requested=context.stop_requested,
@@ -109,6 +133,16 @@ def make_loaders(
         make_loader(config, model, data.train, config.micro_batches_per_step(layout.replicas)),
         {name: make_loader(config, model, rows, eval_stretch) for name, rows in data.evals.items()},
     )
+
+
+def _rehearse_export(model: CausalLMPipe, ranks: Ranks) -> None:
+    """This fetches the base model's files that exports copy, so that a run needs no network once it has loaded."""
+    with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        ModelExport(model, lambda: iter(()), ranks).write_configs(Path(folder))
+
+
+def _eval_rows_fingerprint(data: PreparedData) -> str:
+    return xxhash.xxh3_128_hexdigest(b"/".join(rows.facts("digest").tobytes() for rows in data.evals.values()))
 
 
 def _as_begun(config: Config, resume: Resume | None, hardware: Hardware, ranks: Ranks) -> Config:

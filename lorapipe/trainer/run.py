@@ -1,12 +1,15 @@
 """The training loop."""
 
+import time
 from dataclasses import dataclass
 
 from lorapipe.config import Config
+from lorapipe.core.batch import Position
 from lorapipe.dataloader import PipelineDataLoader
 from lorapipe.distributed.context import RankContext
-from lorapipe.reporting import Reporter
+from lorapipe.reporting import Reporter, Summary
 from lorapipe.saver import Saver
+from lorapipe.saver.exports import BEST, FINAL
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.memory import MemoryWatch
 from lorapipe.trainer.step import TrainStep
@@ -31,20 +34,42 @@ class Run:
         self.saver.note_eval(step_number, {name: metrics.scalars["loss"] for name, metrics in results.items()})
 
 
-def train(run: Run) -> None:
-    start = run.saver.restore()
-    with run.reporter, run.context.watching(), run.memory.explaining():
-        if start.step == 0 and run.evaluator.is_due_first():
-            run.evaluate(0)
-        for step in run.loader.steps(start):
-            metrics = run.train_step(step, detailed=run.reporter.logs(step))
-            run.reporter.train_step(step, metrics)
-            if step.number == start.step + 1:
-                run.memory.compare(has_optimizer_state=start.step > 0 and run.config.load_optimizer_states)
-            if run.evaluator.is_due(step):
-                run.evaluate(step.number)
-            run.saver.after_step(step, metrics.scalars)
-            if run.saver.has_stopped:
-                return
-    # The watchdog is off here, since an upload may take long without being a stall.
-    run.saver.finish()
+def train(run: Run) -> Summary:
+    start, began = run.saver.restore(), time.monotonic()
+    # The trackers close last, so that no save waits for them.
+    with run.reporter:
+        with run.context.watching(), run.memory.explaining():
+            _take_steps(run, start)
+        # The watchdog is off here, since an upload may take long without being a stall.
+        if not run.saver.has_stopped:
+            run.saver.finish()
+        return _summarize(run.saver, start, time.monotonic() - began)
+
+
+def _take_steps(run: Run, start: Position) -> None:
+    if start.step == 0 and run.evaluator.is_due_first():
+        run.evaluate(0)
+    for step in run.loader.steps(start):
+        metrics = run.train_step(step, detailed=run.reporter.logs(step))
+        run.reporter.train_step(step, metrics)
+        if step.number == start.step + 1:
+            run.memory.compare(has_optimizer_state=start.step > 0 and run.config.load_optimizer_states)
+        if run.evaluator.is_due(step):
+            run.evaluate(step.number)
+        run.saver.after_step(step, metrics.scalars)
+        if run.saver.has_stopped:
+            return
+
+
+def _summarize(saver: Saver, start: Position, seconds: float) -> Summary:
+    eval_losses, best_step = saver.results()
+    return Summary(
+        folder=saver.folder,
+        steps=range(start.step + 1, saver.position.step + 1),
+        seconds=seconds,
+        eval_losses=eval_losses,
+        best=saver.folder / BEST if best_step else None,
+        best_step=best_step,
+        final=None if saver.has_stopped else saver.folder / FINAL,
+        is_adapter=saver.model.is_adapter,
+    )

@@ -1,6 +1,7 @@
 """One training step, and all that is measured of it."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, replace
 
@@ -8,11 +9,10 @@ import torch
 
 from lorapipe.config import Config
 from lorapipe.core.batch import DEFAULT_ADAPTER, Step
-from lorapipe.core.state import Metrics
+from lorapipe.core.state import NOT_FINITE, Metrics
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import Engine, LrSchedule, Update
 from lorapipe.engine.usage import peak_memory_bytes
-from lorapipe.errors import LorapipeError
 from lorapipe.models.lora.norms import cap_adapter_norms
 from lorapipe.trainer.loss import StepLoss
 from lorapipe.trainer.metrics import MetricsReducer, histogram
@@ -20,7 +20,6 @@ from lorapipe.trainer.reference_cache import Reference
 
 logger = logging.getLogger(__name__)
 
-MOST_SKIPS_IN_A_ROW = 3
 NAMED_ROWS = 12
 
 
@@ -46,7 +45,6 @@ class TrainStep:
     ) -> None:
         self._config, self._engine, self._ranks = config, engine, ranks
         self._lr_schedule, self._reference, self._reducer = lr_schedule, reference, reducer
-        self._skips_in_a_row = 0
 
     def __call__(self, step: Step, *, detailed: bool) -> Metrics:
         """The metrics that cost something are taken only when `detailed`."""
@@ -62,12 +60,10 @@ class TrainStep:
             with engine.gathered_adapters():
                 adapter_norms = cap_adapter_norms(engine.module, DEFAULT_ADAPTER, config.scale_weight_norms)
         if update.grad_norm is None:
-            metrics = Metrics()
-            self._note_skip(step, update)
+            metrics = self._skip(step, update, loss)
         else:
             metrics = self._reducer.reduce([loss], sum_loss=config.loss_reduction == "sum")
             metrics.scalars["grad_norm"] = update.grad_norm
-            self._skips_in_a_row = 0
 
         # These are read last, when the metrics have already waited for all of the step's work.
         norms, busy_seconds = (adapter_norms.tolist(), engine.clock.seconds()) if detailed else ([], 0.0)
@@ -101,12 +97,13 @@ class TrainStep:
             scalars |= {"weight_norm_avg": norms.mean().item(), "weight_norm_max": norms.max().item()}
             metrics.histograms["weight_norm_hist"] = histogram(norms)
 
-    def _note_skip(self, step: Step, update: Update) -> None:
-        if update.is_finding_scale:
+    def _skip(self, step: Step, update: Update, loss: StepLoss) -> Metrics:
+        # The scale touches only the backward pass, so it is no excuse for a loss that is not finite.
+        if update.is_finding_scale and math.isfinite(self._reducer.reduce([loss]).scalars["loss"]):
             logger.info(
                 "Step %d overflowed float16. The loss scale is now %g.", step.number, self._engine.loss_scale.value
             )
-            return
+            return Metrics()
         names = [f"{row.dataset} row {row.index}" for row in step.rows]
         more = f" and {len(names) - NAMED_ROWS} more" if len(names) > NAMED_ROWS else ""
         logger.warning(
@@ -115,10 +112,4 @@ class TrainStep:
             ", ".join(names[:NAMED_ROWS]),
             more,
         )
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row == MOST_SKIPS_IN_A_ROW:
-            raise LorapipeError(
-                f"Stopped at step {step.number}: {MOST_SKIPS_IN_A_ROW} steps in a row had a loss or gradient that is "
-                "not finite. None of them changed the weights. Look at the rows named above, lower the learning rate, "
-                "or use bfloat16 instead of float16; then resume from the last checkpoint."
-            )
+        return Metrics({NOT_FINITE: 1})

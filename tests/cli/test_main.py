@@ -113,3 +113,22 @@ def test_a_rank_that_keeps_quiet_about_a_mistake_still_exits_with_its_status():
         check=False,
     )
     assert (result.returncode, result.stdout + result.stderr) == (2, b"")
+
+
+@pytest.mark.parametrize("plugin", ["", "import sys; sys.stdin.read()"], ids=["plain", "slow plugin"])
+def test_the_first_line_comes_before_any_heavy_import(config, plugin):
+    (config.parent / "plugin.py").write_text(plugin)
+    command = [sys.executable, "-X", "importtime", "-m", "lorapipe", "train", "--config", config]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*command, "--set", "plugins=['plugin.py']"], text=True, **pipes) as process:
+        imported = set()
+        while (line := process.stdout.readline()).startswith("import time"):
+            imported.add(line.rpartition("|")[2].strip().partition(".")[0])
+        process.kill()
+    assert line.startswith(f"lorapipe {__version__} is starting {config}.")
+    assert not imported & HEAVY
+
+
+def test_escape_codes_in_a_mistake_stay_text(config, capsys):
+    assert cli.main(["train", "--config", str(config), "--set", "lora_rank=\x1b[2J"]) == 2
+    assert "\x1b" not in capsys.readouterr().err

@@ -12,9 +12,10 @@ from safetensors.torch import load_file
 
 from lorapipe.config import Config, ConfigSource
 from lorapipe.core.batch import Position, Step
-from lorapipe.core.state import Metrics, ParameterState
+from lorapipe.core.state import NOT_FINITE, Metrics, ParameterState
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.saver import Saver, find_resume
+from lorapipe.reporting import Summary
+from lorapipe.saver import Saver, check_resume, find_resume
 from lorapipe.trainer import Run, train
 
 NAMES = [f"layers.{index}.weight" for index in range(3)]
@@ -109,6 +110,7 @@ class Outcome:
     model: FakeModel
     steps: list[int]
     """Those that this start took."""
+    summary: Summary | None
 
     @property
     def entries(self):
@@ -137,36 +139,43 @@ def run(
     evals=None,
     before_save=None,
     data="rows",
+    eval_rows="held out",
+    bad_steps=(),
+    overrides=(),
+    commit=None,
     plan_version=1,
     names=NAMES,
     **keys,
 ):
-    """`evals` maps a step to its eval loss; `before_save(saver, model, step)` meddles."""
+    """`evals` maps a step to its eval loss; `bad_steps` are not finite; `before_save(saver, model, step)` meddles."""
     config = make_config(output_dir, **keys)
     identity = {"data_fingerprint": data, "plan_version": plan_version}
-    resume = find_resume(config, ranks, **identity)
+    resume = find_resume(config, ranks)
+    resume = resume and check_resume(resume, config, ranks, **identity)
     model = FakeModel(ranks, not config.full_fine_tune, names)
-    steps = []
+    steps, summary = [], None
 
     def train_step(step, detailed):
-        model.update(config.peak_lr)
+        if step.number not in bad_steps:
+            model.update(config.peak_lr)
         steps.append(step.number)
         if before_save:
             before_save(saver, model, step.number)
-        return Metrics({"loss": 1 / step.number})
+        return Metrics({NOT_FINITE: 1} if step.number in bad_steps else {"loss": 1 / step.number})
 
     with (
         Saver(
             config,
             ranks,
-            source=ConfigSource(Path("run.toml"), f"# epochs = {config.epochs}\n", ("seed=42",)),
+            source=ConfigSource(Path("run.toml"), f"# epochs = {config.epochs}\n", overrides),
             state=model,
             model=model,
             tokenizer=FakeTokenizer(),
             stop_token_ids=[7],
+            eval_rows_fingerprint=eval_rows,
             resume=resume,
             stop_requested=lambda: signal_at in steps,
-            resolved={"stages": ranks.world_size},
+            resolved={"stages": ranks.world_size} | ({"model_revision": commit} if commit else {}),
             **identity,
         ) as saver,
         suppress(KilledError),
@@ -174,8 +183,8 @@ def run(
         reporter = MagicMock(**{"__exit__.return_value": False})
         context, memory = SimpleNamespace(watching=nullcontext), MagicMock(explaining=nullcontext)
         loader, evaluator = FakeLoader(config, killed_after), FakeEvaluator(evals or {}, steps)
-        train(Run(config, context, loader, train_step, evaluator, saver, reporter, memory))
-    return Outcome(saver.folder, model, steps)
+        summary = train(Run(config, context, loader, train_step, evaluator, saver, reporter, memory))
+    return Outcome(saver.folder, model, steps, summary)
 
 
 def resume(output_dir, folder=True, **keys):

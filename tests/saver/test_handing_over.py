@@ -8,7 +8,7 @@ from huggingface_hub import HfApi
 from pydantic import ValidationError
 
 from lorapipe.errors import LorapipeError, UserError
-from lorapipe.saver import hub
+from lorapipe.saver import check_command, hub
 from tests.saver.fakes import make_config, resume, run, snapshot
 
 
@@ -58,10 +58,9 @@ def test_a_signal_does_not_wait_for_the_command(tmp_path, caplog):
     assert "after_export has not finished for epoch1" in caplog.text
 
 
-def test_a_command_in_one_string_is_refused_before_training(tmp_path):
+def test_a_command_in_one_string_is_refused_before_training():
     with pytest.raises(UserError, match="without a shell"):
-        run(tmp_path / "runs", after_export=["python eval.py {dir}"])
-    assert not (tmp_path / "runs").exists()
+        check_command(("python eval.py {dir}",))
 
 
 @pytest.fixture

@@ -1,11 +1,16 @@
+import hashlib
 import json
 import logging
 import shutil
+import tomllib
 
 import pytest
 
+from lorapipe.core.atomic import read_json
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
-from tests.saver.fakes import NAMES, assert_same, resume, run, snapshot
+from lorapipe.saver import find_resume
+from tests.saver.fakes import NAMES, assert_same, make_config, resume, run, snapshot
 
 
 @pytest.fixture(scope="module")
@@ -209,9 +214,9 @@ def test_the_checkpoint_must_hold_exactly_the_parameters_that_train(tmp_path, na
 def test_each_start_keeps_its_config(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     run(tmp_path, epochs=1)
-    folder = resume(tmp_path, epochs=2).folder
+    folder = resume(tmp_path, epochs=2, overrides=("seed=42",)).folder
     assert "epochs: 1 -> 2" in caplog.text
-    assert (folder / "config.toml").read_text() == "# epochs = 2\n"
+    assert (folder / "config.toml").read_text().startswith("# epochs = 2\n")
     assert (folder / "earlier_starts/1/config.toml").read_text() == "# epochs = 1\n"
     record = json.loads((folder / "resolved_config.json").read_text())
     assert record["config"]["lora_rank"] == 16
@@ -219,3 +224,98 @@ def test_each_start_keeps_its_config(tmp_path, caplog):
     assert record["overrides"] == ["seed=42"]
     assert record["resumed_from"] == str(folder / "global_step4")
     assert {"lorapipe", "torch", "deepspeed", "transformers", "peft"} <= record["versions"].keys()
+
+
+def test_the_saved_config_shows_what_the_command_line_changed(tmp_path):
+    text = (run(tmp_path, overrides=("optimizer.lr=0.1", "run_name=a\nb")).folder / "config.toml").read_text()
+    assert text.splitlines()[-2:] == ["#   --set optimizer.lr=0.1", r"#   --set run_name=a\nb"]
+    assert tomllib.loads(text) == {}
+
+
+@pytest.mark.parametrize("first_name", ["first", None])
+def test_of_two_runs_the_one_with_this_name_is_resumed(tmp_path, first_name):
+    first = run(tmp_path, run_name=first_name, killed_after=4)
+    second = run(tmp_path, run_name="second", killed_after=4)
+    assert resume(tmp_path, run_name=first_name).folder == first.folder
+    assert resume(tmp_path, run_name="second").folder == second.folder
+
+
+def test_a_named_run_without_a_checkpoint_does_not_take_another_ones(tmp_path):
+    run(tmp_path, run_name="first", killed_after=4)
+    second = run(tmp_path, run_name="second", killed_after=1)
+    again = resume(tmp_path, run_name="second")
+    assert (again.folder, again.steps[0]) == (second.folder, 1)
+
+
+def test_where_no_run_has_the_name_the_newest_is_resumed_with_a_notice(tmp_path, caplog):
+    run(tmp_path, run_name="first", killed_after=4)
+    second = run(tmp_path, run_name="second", killed_after=4)
+    assert resume(tmp_path, run_name="third").folder == second.folder
+    assert f"is named 'third' (run_name), so the newest is taken: {second.folder.name}" in caplog.text
+
+
+@pytest.mark.parametrize("keys", [{}, {"optimizer": {"lr": 0.5}}], ids=["same config", "another rate"])
+def test_a_run_that_died_before_its_first_checkpoint_keeps_its_own_commit(tmp_path, keys):
+    run(tmp_path, commit="old", killed_after=5)
+    newer = run(tmp_path, commit="new", killed_after=1, **keys)
+    found = find_resume(make_config(tmp_path, resume_from_checkpoint=True, **keys), Ranks())
+    assert (found.run_folder, found.commit, found.position.step) == (newer.folder, "new", 0)
+
+
+def test_changed_rows_are_refused_with_a_way_to_keep_weights_and_optimizer(tmp_path, uninterrupted, caplog):
+    run(tmp_path, killed_after=4)
+    with pytest.raises(UserError, match=r"(?s)training data differs.*--set allow_changed_data=true"):
+        resume(tmp_path, data="other rows")
+    resume(tmp_path, data="other rows", allow_changed_data=True, signal_at=5)
+    assert "goes on with other training data" in caplog.text
+    assert_same(resume(tmp_path, data="other rows").weights(), uninterrupted.weights())
+
+
+def test_allowing_changed_rows_allows_nothing_else(tmp_path):
+    run(tmp_path, killed_after=4)
+    with pytest.raises(UserError, match="lora_rank: 16 -> 8"):
+        resume(tmp_path, data="other rows", allow_changed_data=True, lora_rank=8)
+
+
+def edit(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"format_version": "1"},
+        {"files": ["progress.json"]},
+        {"files": {"progress.json": 5}},
+        {"files": {"progress.json": {"bytes": [], "sha256": None}}},
+        {"files": {"progress.json": {"bytes": 1, "sha256": ""}, "../\0": {"bytes": 1, "sha256": ""}}},
+    ],
+    ids=str,
+)
+def test_a_manifest_of_the_wrong_types_is_damage(tmp_path, caplog, values):
+    edit(run(tmp_path, checkpoint_steps=3, killed_after=6).folder / "global_step6/lorapipe.json", **values)
+    assert resume(tmp_path).steps[0] == 5
+    assert f"global_step6 is damaged: lorapipe.json has a wrong value for {next(iter(values))}" in caplog.text
+
+
+def test_so_is_progress_of_the_wrong_types_under_a_right_checksum(tmp_path):
+    checkpoint = run(tmp_path, killed_after=4).folder / "global_step4"
+    edit(checkpoint / "progress.json", position="four")
+    content, files = (checkpoint / "progress.json").read_bytes(), read_json(checkpoint / "lorapipe.json")["files"]
+    entry = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    edit(checkpoint / "lorapipe.json", files=files | {"progress.json": entry})
+    with pytest.raises(UserError, match=r"progress\.json has a wrong value for position"):
+        resume(tmp_path)
+
+
+@pytest.mark.parametrize("value", [5, [[]], None, "2020-01-01T00:00:00"], ids=str)
+def test_wrong_types_in_the_other_records_cost_no_file_and_no_step(tmp_path, uninterrupted, value):
+    run(tmp_path, killed_after=1, seed=1)
+    folder = run(tmp_path, checkpoint_steps=2, evals={2: 2.0}, killed_after=4).folder
+    edit(folder / "resolved_config.json", started=value, config=value, resolved=value)
+    for name in ("best_loss", "global_step2"):
+        edit(folder / name / "lorapipe.json", files=value)
+    second = resume(tmp_path, evals={6: 1.0}, keep_states=1)
+    assert (second.steps[0], second.step_of("best_loss")) == (5, 6)
+    assert_same(second.weights(), uninterrupted.weights())
+    assert (folder / "best_loss.kept/adapter_model.safetensors").exists()

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import resource
 import shutil
@@ -48,10 +49,10 @@ def test_the_minutes_count_from_the_last_checkpoint(tmp_path, steps_last):
     assert outcome.entries == ["final", "global_step3", "global_step4", "global_step7", "global_step8"]
 
 
-def test_without_an_interval_an_hourly_checkpoint_lasts_until_the_next(tmp_path, steps_last):
+def test_without_an_interval_an_hourly_checkpoint_lasts_until_a_step_after_the_next(tmp_path, steps_last):
     keys = {"save_every_n_epochs": 0, "before_save": steps_last(61)}
-    assert run(tmp_path, killed_after=3, **keys).entries == ["global_step3"]
-    assert resume(tmp_path, killed_after=7, **keys).entries == ["global_step4", "global_step7"]
+    assert run(tmp_path, killed_after=3, **keys).entries == ["global_step2", "global_step3"]
+    assert resume(tmp_path, killed_after=7, **keys).entries == ["global_step4", "global_step6", "global_step7"]
     assert resume(tmp_path, **keys).entries == ["final", "global_step4", "global_step8"]
 
 
@@ -65,7 +66,7 @@ def test_keep_states_prunes_checkpoints_across_starts_and_exports_within_one(tmp
     run(tmp_path, killed_after=3, **keys)
     assert resume(tmp_path, **keys).entries == [
         *["best_loss", "epoch1", "epoch2", "final"],
-        *["global_step7", "global_step8", "step2", "step3", "step7", "step8"],
+        *["global_step7", "global_step8", "step1", "step2", "step3", "step7", "step8"],
     ]
 
 
@@ -286,3 +287,10 @@ def test_save_dtype_leaves_checkpoints_exact(tmp_path):
     weight = resume(tmp_path, save_dtype="bfloat16", epochs=1).model.states[NAMES[0]].weight
     assert weight.dtype == torch.float32
     assert_same(weight, first.model.states[NAMES[0]].weight)
+
+
+def test_a_log_that_is_a_pipe_with_no_reader_does_not_hold_up_a_checkpoint(tmp_path):
+    def make_pipe(saver, model, step):
+        os.mkfifo(saver.folder / "metrics.jsonl")
+
+    assert run(tmp_path, signal_at=1, before_save=make_pipe).entries == ["global_step1"]

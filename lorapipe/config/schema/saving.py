@@ -50,6 +50,8 @@ class SavingKeys(Table):
     """Go on from the newest whole checkpoint in `output_dir`, or from the folder given."""
     load_optimizer_states: Annotated[bool, OnResume.FREE] = True
     """When false, a resumed run starts its optimizer afresh."""
+    allow_changed_data: Annotated[bool, OnResume.FREE] = False
+    """Let a resumed run go on, with its weights and optimizer state, though its training rows or labels differ."""
     hub: Annotated[Hub | None, OnResume.FREE] = None
     """Upload the final export."""
     after_export: Annotated[tuple[str, ...], OnResume.FREE] = ()
