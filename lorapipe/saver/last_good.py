@@ -22,10 +22,10 @@ def describe_last_good(run_folder: Path, first_bad_step: int) -> str:
     else:
         lines.append(f"No checkpoint was written before step {first_bad_step}.")
     # What the step before saved holds the very weights that then gave the bad loss.
-    earlier = {_newest(folders, first_bad_step - 1) for folders in (exports, checkpoints)} - {export, checkpoint, None}
-    if earlier:
-        folders = " or ".join(sorted(map(str, earlier)))
-        lines.append(f"If the update of step {first_bad_step - 1} did the harm, go back to {folders}")
+    earlier = {_newest(folders, first_bad_step - 1) for folders in (exports, checkpoints)} - {None}
+    if any(step == first_bad_step - 1 for step, _ in checkpoints + exports):
+        way_out = f"go back to {' or '.join(sorted(map(str, earlier)))}" if earlier else "start a new run."
+        lines.append(f"If the update of step {first_bad_step - 1} did the harm, {way_out}")
     return "\n".join(lines)
 
 

@@ -82,12 +82,13 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
         hardware = _find_hardware(config, device, ranks)  # First, while this process holds next to nothing on its GPU.
         check_links(context, device, BEFORE_TRAINING)
         model = _open_model(_as_begun(config, resume, hardware, ranks), tokenizer, data, device, hardware, ranks)
-    ranks.run_on_rank0(lambda: _rehearse_export(model, ranks))
     with phase("Planning the stages and their memory"):
         advice = ranks.run_on_rank0(lambda: advise(model.config, model, data, hardware, len(tokenizer)))
     loader, eval_loaders = make_loaders(config, model, data, advice.layout)
     if ranks.is_main:
         print_summary(data, loader)
+    exported_model = ModelExport(model, lambda: engine.weights(), ranks)
+    ranks.run_on_rank0(lambda: _rehearse_export(exported_model))
     resolved = _describe(config, model, advice.layout)
 
     stage = hardware.stages_of_ranks(advice.layout.stages, config.use_column_major_topology)[ranks.rank]
@@ -108,7 +109,7 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
         ranks,
         source=source,
         state=engine,
-        model=ModelExport(model, engine.weights, ranks),
+        model=exported_model,
         tokenizer=tokenizer,
         stop_token_ids=data.stop_token_ids,
         data_fingerprint=data.fingerprint,
@@ -135,10 +136,10 @@ def make_loaders(
     )
 
 
-def _rehearse_export(model: CausalLMPipe, ranks: Ranks) -> None:
+def _rehearse_export(model: ModelExport) -> None:
     """This fetches the base model's files that exports copy, so that a run needs no network once it has loaded."""
     with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
-        ModelExport(model, lambda: iter(()), ranks).write_configs(Path(folder))
+        model.write_configs(Path(folder))
 
 
 def _eval_rows_fingerprint(data: PreparedData) -> str:

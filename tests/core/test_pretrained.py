@@ -1,5 +1,5 @@
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from lorapipe.core import pretrained
 from lorapipe.core.pretrained import fetch_tokenizer_files, find_model_file, read_model_config
@@ -47,6 +47,13 @@ def test_the_hub_is_asked_once_for_a_file_whether_it_has_it_or_not(hub, llama):
         assert find_model_file("owner/tiny", "processor_config.json", COMMIT) is None
         assert find_model_file("owner/tiny", "config.json", COMMIT).read_text() == (llama / "config.json").read_text()
     assert hub.requests == []
+
+
+def test_a_model_that_was_downloaded_whole_needs_no_hub(hub):
+    snapshot_download("owner/tiny")
+    hub.is_down = lambda: True
+    assert find_model_file("owner/tiny", "processor_config.json") is None
+    assert find_model_file("owner/tiny", "generation_config.json").exists()
 
 
 def test_offline_the_cache_is_all_that_there_is(hub, monkeypatch):

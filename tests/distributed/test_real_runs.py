@@ -90,7 +90,7 @@ def be_a_machine_with_its_own_disk():
 def test_machines_that_do_not_share_output_dir_are_told_before_anything_loads(config, tmp_path):
     run = train(tmp_path, config, prepare=be_a_machine_with_its_own_disk, check=False)
     assert run.statuses == [2, 2]
-    assert run.output.startswith(f"error: Rank 1 cannot see {run.output_dir}.")
+    assert run.output.splitlines()[1].startswith(f"error: Rank 1 cannot see {run.output_dir}.")
     assert not any(run.output_dir.iterdir())
 
 

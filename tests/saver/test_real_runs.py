@@ -205,6 +205,17 @@ class TestNonFinite:
         assert not (run.folder / "final").exists()
 
 
+def test_an_update_that_blows_the_model_up_fails_the_run_and_prunes_nothing(tmp_path, config):
+    keys = {"max_steps": 3, "optimizer": {"lr": 1e30}, "warmup_steps": 0, "eval_steps": None, "save_steps": None}
+    run = train(tmp_path, config | keys, check=False)
+    assert run.statuses == [1, 1]
+    assert not (run.folder / "final").exists()
+    assert "in steps 2 to 3" in run.output
+    assert f"--resume_from_checkpoint {run.folder}/global_step1" in run.output
+    assert "If the update of step 1 did the harm, start a new run." in run.output
+    assert (run.folder / "global_step1").exists()
+
+
 @pytest.mark.parametrize("is_full", [False, True])
 def test_stock_libraries_load_an_export_with_its_template_and_stop_token(tmp_path, config, is_full):
     template = CHATML.replace("<|im_end|>", "<s>")

@@ -25,7 +25,11 @@ class _Handler(BaseHTTPRequestHandler):
             status, headers = 503, {}
         elif "/owner/" not in route:
             headers = {"X-Error-Code": "RepoNotFound"}
-        elif route.startswith("/api/") and "/tree/" not in route:
+        elif "/tree/" in route:
+            sizes = {path.name: path.stat().st_size for path in hub.folder.iterdir()}
+            tree = [{"type": "file", "path": name, "size": size, "oid": "0" * 40} for name, size in sizes.items()]
+            status, body, headers = 200, json.dumps(tree).encode(), {}
+        elif route.startswith("/api/"):
             status, body, headers = 200, json.dumps({"id": "owner/tiny", "sha": COMMIT}).encode(), {}
         elif "/resolve/" in route and file.is_file():
             status, body = 200, file.read_bytes()
