@@ -29,9 +29,8 @@ def run(args: argparse.Namespace) -> int:
     from lorapipe.config import load_config
 
     config, _ = load_config(args.config, overrides=args.overrides)
-    inputs = [args.config, *(Path(entry.dataset_path) for entry in (*config.datasets, *config.eval_datasets))]
-    if args.dump and args.dump.resolve() in [path.resolve() for path in inputs]:
-        raise UserError(f"--dump {args.dump} would overwrite an input of this run. Name another file.")
+    entries = (*config.datasets, *config.eval_datasets)
+    _refuse_to_overwrite(args.dump, [args.config, *(Path(entry.dataset_path) for entry in entries)])
 
     from lorapipe.dataloader import load_tokenizer, prepare_data, print_audit, print_samples
     from lorapipe.distributed.ranks import Ranks
@@ -39,10 +38,17 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, Ranks(), check_objective=False)
     if args.dump:
+        stores = [selection.store for rows in (data.train, *data.evals.values()) for selection in rows.selections]
+        _refuse_to_overwrite(args.dump, [path for store in stores for each in store.listings for path in each.read])
         _dump(data.train, args.dump)
     print_audit(data, _loader(config, data, len(tokenizer)))
     print_samples(data, tokenizer, args.debug_dataset)
     return 0
+
+
+def _refuse_to_overwrite(dump: Path | None, inputs: list[Path]) -> None:
+    if dump and dump.resolve() in [path.resolve() for path in inputs]:
+        raise UserError(f"--dump {dump} would overwrite an input of this run. Name another file.")
 
 
 def _loader(config: "Config", data: "PreparedData", tokenizer_size: int) -> "PipelineDataLoader":

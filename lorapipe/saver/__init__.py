@@ -1,7 +1,17 @@
 """Run folders, checkpoints and exports."""
 
-from lorapipe.saver.resume import Resume, find_resume, saved_commit
+from lorapipe.saver.after_export import check_command
+from lorapipe.saver.resume import Resume, check_resume, find_resume
+from lorapipe.saver.resume_changes import GO_ON_WITH_CHANGED_DATA
 from lorapipe.saver.saver import Saver
 from lorapipe.saver.tokenizer_files import ExportedTokenizer
 
-__all__ = ["ExportedTokenizer", "Resume", "Saver", "find_resume", "saved_commit"]
+__all__ = [
+    "GO_ON_WITH_CHANGED_DATA",
+    "ExportedTokenizer",
+    "Resume",
+    "Saver",
+    "check_command",
+    "check_resume",
+    "find_resume",
+]
