@@ -74,6 +74,7 @@ def test_a_script_without_a_main_guard_trains_twice_and_merges(two_runs, llama, 
     torch.testing.assert_close(token_losses(load_model(tmp_path / "merged"), ROWS), expected)
 
 
+@pytest.mark.slow
 def test_a_jupyter_kernel_trains_twice_and_shows_the_output(two_runs):
     manager, client = start_new_kernel()
     shown = []

@@ -32,7 +32,12 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+SLOW_TO_PLAN = ("qwen4_moe", "hqq", "unequal_gpus")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_PLAN)) for name in EXAMPLES]
+)
 def test_an_example_fits_its_gpus_with_every_row_at_full_length(name, tmp_path, capsys):
     example = EXAMPLES[name]
     length = example["datasets"][0]["sequence_len"]

@@ -142,7 +142,7 @@ def test_hub_ids_that_cannot_be_looked_up_are_written_with_a_warning(caplog):
 
 def test_a_gated_model_is_written_with_a_warning(hub, monkeypatch, caplog):
     hub.side_effect = None
-    gate = MagicMock(side_effect=GatedRepoError("401", response=MagicMock()))
+    gate = MagicMock(side_effect=GatedRepoError("401", response=MagicMock(status_code=401)))
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", gate)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     run("owner/model", "train.jsonl")

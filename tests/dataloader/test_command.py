@@ -67,6 +67,14 @@ def test_the_dump_holds_the_training_rows_and_can_be_trained_on(space, command):
         command({"datasets": [entry]}, "--dump", entry["dataset_path"])
 
 
+def test_a_dump_does_not_overwrite_a_file_of_a_datasets_folder(space, command):
+    file = space.write("folder/a.jsonl", ROWS[:1])
+    before = file.read_bytes()
+    with pytest.raises(UserError, match="would overwrite"):
+        command({"datasets": [space.entry(file.parent)]}, "--dump", str(file))
+    assert file.read_bytes() == before
+
+
 def test_a_terminal_gets_colour_and_no_escape_code_from_the_data(space, monkeypatch):
     screen = io.StringIO()
     monkeypatch.setattr(

@@ -256,7 +256,7 @@ def test_an_export_asks_the_hub_for_nothing(snapshot, tmp_path, monkeypatch):
     byte_tokenizer().save_pretrained(snapshot)
     (snapshot / "LICENSE").write_text("Be kind.")
     trained = Trained("owner/tiny", full_fine_tune=True)
-    monkeypatch.setattr(pretrained, "cached_file", pytest.fail)
+    monkeypatch.setattr(pretrained, "hf_hub_download", pytest.fail)
     monkeypatch.setattr(model_files, "snapshot_download", pytest.fail)
     out = trained.export(tmp_path / "export")
     assert small_files(out).keys() == small_files(snapshot).keys()

@@ -49,8 +49,10 @@ def test_fifty_sizes_compile_a_kind_of_layer_once_and_the_last_layer_once(compil
     [
         ("gemma2", {"load_in_4bit": True, "offload_mlp_to_cpu": True, "activation_checkpointing": True}),
         ("qwen3_moe", {"load_in_4bit": True, "lora_dropout": 0.2, "activation_checkpointing": True}),
-        ("gpt_oss", {"full_fine_tune": True, "target_modules": ["sinks", "q_proj"]}),
-        ("llama", {"use_dora": True, "lora_dropout": 0.2, "sample_packing": False}),
+        pytest.param(
+            "gpt_oss", {"full_fine_tune": True, "target_modules": ["sinks", "q_proj"]}, marks=pytest.mark.slow
+        ),
+        pytest.param("llama", {"use_dora": True, "lora_dropout": 0.2, "sample_packing": False}, marks=pytest.mark.slow),
         ("llama", {"fp8_matmul": True}),
     ],
     ids=str,

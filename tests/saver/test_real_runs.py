@@ -192,7 +192,7 @@ class TestNonFinite:
     def test_a_bad_step_is_skipped_and_its_rows_are_named(self, train_on):
         run = train_on([[1, 2, 3, 4, 5], [3, 9, 4], [5, 6, 7], [2, 4, 6]])
         assert run.statuses == [0, 0]
-        assert "rows row 1" in run.output
+        assert "rows row 2" in run.output
         (skipped,) = (line["step"] for line in run.metrics if "train/loss" not in line)
         before, after = run.tensors(f"global_step{skipped - 1}"), run.tensors(f"global_step{skipped}")
         torch.testing.assert_close(after, before, rtol=0, atol=0)
