@@ -62,9 +62,10 @@ def find_model_file(model: str, name: str, revision: str | None = None) -> Path 
     try:
         if not _is_known_absent(model, name, revision):
             return Path(hf_hub_download(model, name, revision=revision))
-    except RemoteEntryNotFoundError:
-        _absent_from_hub.add((model, revision, name))
     except (OSError, ValueError, HTTPError) as error:
+        if isinstance(error, RemoteEntryNotFoundError) or _is_bare_404(error):
+            _absent_from_hub.add((model, revision, name))
+            return None
         _raise_if_outage(error, model, name)
         if not isinstance(error, LocalEntryNotFoundError):
             raise UserError(f"model = '{model}': cannot get {name}.\n{_first_line(error)}") from error
@@ -90,6 +91,13 @@ def _is_known_absent(model: str, name: str, revision: str | None) -> bool:
     return False
 
 
+def _is_bare_404(error: BaseException) -> bool:
+    """A mirror may not say what is missing, and the Hub's client then reports that it could not connect."""
+    cause = error.__cause__
+    is_404 = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
+    return is_404 and isinstance(error, LocalEntryNotFoundError)
+
+
 def _raise_if_outage(error: BaseException, model: str, name: str) -> None:
     """With `HF_HUB_OFFLINE` set, the user has chosen to take the cache for all that there is."""
     causes = [error]
@@ -98,7 +106,7 @@ def _raise_if_outage(error: BaseException, model: str, name: str) -> None:
     failure = next((cause for cause in causes if isinstance(cause, HTTPError | LocalEntryNotFoundError)), None)
     status = failure.response.status_code if isinstance(failure, HfHubHTTPError) else None
     has_answered = status is not None and status < 500 and status != 429
-    if failure and not has_answered and not is_offline_mode():
+    if failure and not has_answered and not _is_bare_404(failure) and not is_offline_mode():
         raise UserError(
             f"'{model}' is not a folder here, and the Hub cannot be reached to look for its {name}. Try again later, "
             f"or set HF_HUB_OFFLINE=1 to use only what is cached.\n{_first_line(causes[-1])}"

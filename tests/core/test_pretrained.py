@@ -41,7 +41,9 @@ def test_a_wrong_name_is_not_taken_for_an_outage(hub):
         read_model_config("nobody/tiny")
 
 
-def test_the_hub_is_asked_once_for_a_file_whether_it_has_it_or_not(hub, llama):
+@pytest.mark.parametrize("explains", [True, False], ids=["the Hub", "a mirror with a bare 404"])
+def test_the_hub_is_asked_once_for_a_file_whether_it_has_it_or_not(hub, llama, explains):
+    hub.explains = explains
     for _ in range(2):
         hub.requests.clear()
         assert find_model_file("owner/tiny", "processor_config.json", COMMIT) is None

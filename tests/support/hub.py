@@ -20,7 +20,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, route = self.server, self.path.partition("?")[0]
         hub.requests.append(route)
         file = hub.folder / route.rpartition("/")[2]
-        status, body, headers = 404, b"", {"X-Error-Code": "EntryNotFound"}
+        status, body, headers = 404, b"", {"X-Error-Code": "EntryNotFound"} if hub.explains else {}
         if hub.is_down():
             status, headers = 503, {}
         elif "/owner/" not in route:
@@ -50,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serving(folder):
     """Like some mirrors, it names no commit for a missing file, so the client's cache cannot note that it is."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
-        hub.folder, hub.requests, hub.is_down = folder, [], lambda: False
+        hub.folder, hub.requests, hub.is_down, hub.explains = folder, [], lambda: False, True
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         try:
