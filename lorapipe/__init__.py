@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lorapipe.api import train
+    from lorapipe.api import generate, train
     from lorapipe.config import load_config
     from lorapipe.errors import UserError
     from lorapipe.merge import merge_adapter
@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from lorapipe.objectives import Objective
 
 __version__ = "0.1.0"
-__all__ = ["CausalLMPipe", "Objective", "UserError", "load_config", "merge_adapter", "train"]
+__all__ = ["CausalLMPipe", "Objective", "UserError", "generate", "load_config", "merge_adapter", "train"]
 
 _MODULES = {
     "CausalLMPipe": "models",
     "Objective": "objectives",
     "UserError": "errors",
+    "generate": "api",
     "load_config": "config",
     "merge_adapter": "merge",
     "train": "api",

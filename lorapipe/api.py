@@ -1,4 +1,4 @@
-"""Training from Python. The run is the `lorapipe train` command in processes of its own, so it needs no `__main__`
+"""Training and generating from Python. Each runs its command in processes of its own, so it needs no `__main__`
 guard, leaves no state in the caller, and cannot end the caller's process."""
 
 import json
@@ -18,6 +18,7 @@ from typing import Any
 import tomli_w
 from pydantic_core import to_jsonable_python
 
+from lorapipe.config.sources.export import without_none
 from lorapipe.config.sources.overrides import as_flags
 from lorapipe.distributed.launcher import lorapipe_command
 from lorapipe.distributed.outcome import ERROR, OUTCOME_VARIABLE, RUN_FOLDER, read_outcome
@@ -60,7 +61,7 @@ def train(
     `overrides` are values by dotted key, as in `{"optimizer.lr": 1e-4}`. A mistake in the config or the data raises
     `UserError`. An interrupt lets the run save and stop, and is then raised again; a second one stops it at once.
     """
-    flags = [f"--set={flag}" for flag in as_flags(overrides)] + [f"--ranks={ranks}"] * (ranks is not None)
+    flags = _flags(overrides, ranks)
     with tempfile.TemporaryDirectory(prefix="lorapipe-") as name:
         scratch = Path(name)
         path = _write_toml(config, scratch / "config.toml") if isinstance(config, Mapping) else config
@@ -73,22 +74,57 @@ def train(
     error = error or f"The run ended with status {status}. Its output says why."
     if isinstance(config, Mapping):  # The file and its lines would mean nothing to the caller.
         error = re.sub(r"(?m)^  line \d+: ", "  ", error).replace(str(path), "The config").replace(f" or {scratch}", "")
-    raise UserError(error) if status == UserError.exit_status else LorapipeError(error)
+    raise _failure(error, status)
+
+
+def generate(
+    export: str | Path,
+    prompts: Sequence[str | Sequence[Mapping[str, Any]] | Mapping[str, Any]],
+    overrides: Mapping[str, Any] | Sequence[str] | None = None,
+    *,
+    config: str | Path | None = None,
+    ranks: int | None = None,
+) -> list[str]:
+    """The replies of a run's export, as `lorapipe generate` writes them. Each call loads the model.
+
+    A prompt is a question, a list of messages or a row of a dataset. `overrides` are as in `train`, such as
+    `{"sampling.temperature": 0}`. Without a `config` file, the export's own settings apply.
+    """
+    if not isinstance(export, str | os.PathLike):
+        raise UserError(f"generate takes the folder of an export, and got {export!r}.")
+    if isinstance(prompts, str | Mapping):
+        raise UserError("generate takes a list of prompts. Put this one in brackets.")
+    columns: dict[type, str] = {str: "prompt", list: "messages"}
+    given = to_jsonable_python(list(prompts), fallback=str)
+    rows = [{columns[type(each)]: each} if type(each) in columns else each for each in given]
+    if not rows:
+        return []
+    flags = _flags(overrides, ranks) + [f"--config={config}"] * (config is not None)
+    with tempfile.TemporaryDirectory(prefix="lorapipe-") as name:
+        scratch = Path(name)
+        source, output = scratch / "prompts.jsonl", scratch / "replies.jsonl"
+        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        status = _run(["generate", f"--adapter={export}", f"--prompts={source}", f"--output={output}", *flags], scratch)
+        if status == 0:
+            return [json.loads(line)["completion"] for line in output.read_bytes().splitlines()]
+        error = read_outcome(scratch, ERROR) or f"Generating ended with status {status}. Its output says why."
+    raise _failure(error.replace(f"{source}, line", "Prompt"), status)
+
+
+def _flags(overrides: Mapping[str, Any] | Sequence[str] | None, ranks: int | None) -> list[str]:
+    return [f"--set={flag}" for flag in as_flags(overrides)] + [f"--ranks={ranks}"] * (ranks is not None)
+
+
+def _failure(message: str, status: int) -> LorapipeError:
+    return UserError(message) if status == UserError.exit_status else LorapipeError(message)
 
 
 def _write_toml(config: Mapping[str, Any], path: Path) -> Path:
     try:
-        path.write_text(tomli_w.dumps(_without_none(to_jsonable_python(dict(config), fallback=str))), encoding="utf-8")
+        path.write_text(tomli_w.dumps(without_none(to_jsonable_python(dict(config), fallback=str))), encoding="utf-8")
     except (TypeError, ValueError) as error:
         raise UserError(f"The config holds a value that TOML cannot: {error}") from error
     return path
-
-
-def _without_none(value: Any) -> Any:
-    """TOML has no None. A key that is left out has its default."""
-    if isinstance(value, dict):
-        return {key: _without_none(item) for key, item in value.items() if item is not None}
-    return list(map(_without_none, value)) if isinstance(value, list) else value
 
 
 def _run(argv: Sequence[str], outcome_folder: Path) -> int:

@@ -1,46 +1,40 @@
-"""Ask a model a question, fine-tune it, and ask again with stock PEFT."""
+"""Fine-tune a small model, and compare it with its base: on the eval set, and on one question."""
 
+import json
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CONFIG = Path(__file__).with_name("config.toml")
 QUESTION = "What is the capital of Italy?"
 
 
-def reply(model: Any, tokenizer: Any) -> str:
-    prompt = tokenizer.apply_chat_template(
-        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt"
-    )
-    tokens = model.generate(**prompt, max_new_tokens=40, do_sample=False)
-    return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+def lorapipe(command: str, *arguments: object) -> None:
+    # A GPU holds one stage. With no GPU, each stage is a process on the CPU.
+    stages = 1 if torch.cuda.device_count() == 1 else 2
+    words = [command, "--config", CONFIG, "--ranks", stages, "--set", f"pipeline_stages={stages}", *arguments]
+    print("\n$ lorapipe", *words, flush=True)
+    if status := subprocess.call([sys.executable, "-m", "lorapipe", *map(str, words)]):
+        sys.exit(status)
+
+
+def reply(folder: Path, name: str, *arguments: object) -> str:
+    prompts, output = folder / "question.txt", folder / f"{name}.jsonl"
+    prompts.write_text(QUESTION)
+    lorapipe("generate", "--prompts", prompts, "--output", output, *arguments)
+    return json.loads(output.read_text())["completion"]
 
 
 def main() -> None:
-    transformers.logging.disable_progress_bar()
-    config = tomllib.loads(CONFIG.read_text())
-    tokenizer = AutoTokenizer.from_pretrained(config["model"])
-    model = AutoModelForCausalLM.from_pretrained(config["model"], dtype=torch.float32)
-    before = reply(model, tokenizer)
-    print(f"{QUESTION}\nBefore: {before}\n")
-
-    # A GPU holds one stage. With no GPU, each stage is a process on the CPU.
-    stages = 1 if torch.cuda.device_count() == 1 else 2
-    arguments = ["train", "--config", str(CONFIG), "--ranks", str(stages), "--set", f"pipeline_stages={stages}"]
-    print("$ lorapipe", *arguments, flush=True)
-    if status := subprocess.call([sys.executable, "-m", "lorapipe", *arguments]):
-        sys.exit(status)
-
-    adapter = max(Path(config["output_dir"]).glob("*/final"), key=lambda path: path.stat().st_mtime)
-    after = reply(PeftModel.from_pretrained(model, adapter), tokenizer)
-    print(f"\n{QUESTION}\nBefore: {before}\nAfter:  {after}\n\nThe adapter is in {adapter}")
+    lorapipe("train")
+    runs = Path(tomllib.loads(CONFIG.read_text())["output_dir"])
+    adapter = max(runs.glob("*/final"), key=lambda path: path.stat().st_mtime)
+    lorapipe("eval", "--adapter", adapter)
+    before, after = reply(adapter.parent, "before"), reply(adapter.parent, "after", "--adapter", adapter)
+    print(f"\n{QUESTION}\nBefore: {before}\nAfter:  {after}\n\nTo talk to it: lorapipe chat --adapter {adapter}")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from typing import NoReturn
 from lorapipe import __version__
 from lorapipe.errors import LorapipeError, UserError, did_you_mean
 
-COMMANDS = ("init", "data", "plan", "train", "merge", "doctor")
+COMMANDS = ("init", "data", "plan", "train", "chat", "generate", "eval", "merge", "doctor")
 """In the order of `--help`."""
 
 
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args = build_parser().parse_args(words or ["--help"])
             args.argv = words
             # Where the output is the result, none of it may be dropped.
-            if words[0] == "train" and not args.debug_dataset:
+            if words[0] == "generate" or (words[0] == "train" and not args.debug_dataset):
                 stack.enter_context(unfailing_output())
             set_up_logging()
             return args.run(args)

@@ -47,8 +47,11 @@ def byte_size(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not (args.adapter / "adapter_config.json").is_file():
-        raise UserError(f"{args.adapter} is not a folder with an adapter_config.json.{_hint(args.adapter)}")
+    from lorapipe.config.sources.export import check_export, is_adapter
+
+    check_export(args.adapter)
+    if not is_adapter(args.adapter):
+        raise UserError(f"{args.adapter} has no adapter_config.json. It holds a whole model, which needs no merging.")
 
     import torch
 
@@ -64,12 +67,3 @@ def run(args: argparse.Namespace) -> int:
         rounding=args.rounding,
     )
     return 0
-
-
-def _hint(folder: Path) -> str:
-    if (folder / "config.json").is_file():
-        return " It holds a whole model, which needs no merging."
-    if (folder / "progress.json").is_file():
-        return " It is a checkpoint, which serves only to resume from: name one of the run's exports."
-    configs = [*folder.glob("[!.]*/adapter_config.json"), *folder.glob("*/final/adapter_config.json")]
-    return f" These are: {', '.join(sorted(str(path.parent) for path in configs))}." if configs else ""

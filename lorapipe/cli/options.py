@@ -6,8 +6,9 @@ from pathlib import Path
 from lorapipe.errors import UserError
 
 
-def add_config_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, required=True, metavar="FILE", help="the run's TOML file")
+def add_config_arguments(parser: ArgumentParser, *, required: bool = True) -> None:
+    about = "the run's TOML file" + ("" if required else " (default: the settings of the export given as --adapter)")
+    parser.add_argument("--config", type=Path, required=required, metavar="FILE", help=about)
     parser.add_argument(
         "--set",
         action="append",

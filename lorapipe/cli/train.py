@@ -2,36 +2,24 @@
 
 import json
 import logging
-import threading
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorapipe import __version__
-from lorapipe.cli.imports import without_garbage_collection
-from lorapipe.cli.options import add_config_arguments, check_launched_ranks, positive
+from lorapipe.cli import launching
+from lorapipe.cli.options import add_config_arguments, positive
 
 if TYPE_CHECKING:
     from lorapipe.config import Config, ConfigSource
 
 logger = logging.getLogger(__name__)
 
-_FIRST_LINE_SECONDS = 0.5
 _ONE_TIME_KEYS = ("resume_from_checkpoint", "load_optimizer_states", "allow_changed_data")
-_IMPORTING = "Importing torch, Transformers and DeepSpeed"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument(
-        "--ranks",
-        type=positive,
-        metavar="N",
-        help="processes to start (default: one per GPU, or pipeline_stages on a CPU)",
-    )
+    launching.add_rank_arguments(parser)
     parser.add_argument(
         "--resume_from_checkpoint",
         nargs="?",
@@ -44,47 +32,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--deepspeed_config", type=Path, metavar="FILE", help="a DeepSpeed JSON file; its values win over the TOML"
     )
-    # Launchers and their users pass these two by habit. The environment holds the same facts.
-    parser.add_argument("--local_rank", "--local-rank", type=int, help=SUPPRESS)
+    # Users of DeepSpeed pass this by habit.
     parser.add_argument("--deepspeed", action="store_true", help=SUPPRESS)
 
 
 def run(args: Namespace) -> int:
-    from lorapipe.distributed.devices import check_gpus_suffice, choose_rank_count, configure_allocator, count_gpus
     from lorapipe.distributed.launcher import start_ranks
-    from lorapipe.distributed.logging_setup import muted
-    from lorapipe.distributed.placement import find_placement
 
-    configure_allocator()
-    if placement := find_placement():
-        check_launched_ranks(args.ranks, placement.world_size)
-        with _announcing(f"{_IMPORTING}."):
-            config, source = _load(args, placement.world_size)
-        check_gpus_suffice(placement.local_size, count_gpus())
-        return _train(args, config, source)
-
-    with muted("lorapipe.config.findings"):  # Rank 0 reads the config again, and gives its notices then.
-        with _announcing(f"lorapipe {__version__} is starting {args.config}."):
-            config, _ = _load(args, args.ranks)
-        ranks = choose_rank_count(config.pipeline_stages, args.ranks, count_gpus())
-        _load(args, ranks)
-    if ranks == 1:
-        return _train(args, *_load(args, ranks))
-    return start_ranks(args.argv, ranks)
-
-
-@contextmanager
-def _announcing(line: str) -> Iterator[None]:
-    """Print the line once the block has succeeded, or sooner if it is slow: a plugin may import torch."""
-    announce = cache(lambda: logger.info("%s", line))
-    timer = threading.Timer(_FIRST_LINE_SECONDS, announce)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
-    announce()
+    if ranks := launching.ranks_to_start(args, lambda world_size: _load(args, world_size)[0]):
+        return start_ranks(args.argv, ranks)
+    return _train(args, *_load(args, launching.world_size()))
 
 
 def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSource]":
@@ -98,17 +55,12 @@ def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSourc
 
 
 def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
-    from lorapipe.core.phases import phase
-    from lorapipe.distributed.context import join_run
-
-    with ExitStack() as stack:
-        with without_garbage_collection(), phase(_IMPORTING):
-            context = stack.enter_context(join_run(config.timeout_seconds))
-            from lorapipe.dataloader import print_samples
-            from lorapipe.distributed.outcome import record_run_folder
-            from lorapipe.distributed.shared_storage import check_output_dir
-            from lorapipe.saver import find_resume
-            from lorapipe.trainer import build_run, load_data, train
+    with launching.joining(config, "lorapipe.trainer") as context:
+        from lorapipe.dataloader import print_samples
+        from lorapipe.distributed.outcome import record_run_folder
+        from lorapipe.distributed.shared_storage import check_output_dir
+        from lorapipe.saver import find_resume
+        from lorapipe.trainer import build_run, load_data, train
 
         if args.debug_dataset:
             resume = find_resume(config, context.ranks, will_write=False)

@@ -51,6 +51,10 @@ class Layout:
         *ends, last_end = accumulate(self.stage_layers)
         return [0, *(end + 1 for end in ends), last_end + 2]
 
+    def layers_of(self, stage: int) -> list[int]:
+        """Its pipeline layers."""
+        return [index for chunk in self.chunks_of(stage) for index in range(*self.bounds[chunk : chunk + 2])]
+
     def recomputes(self, pipeline_layer: int) -> bool:
         starts = accumulate(self.stage_layers, initial=1)
         return any(

@@ -57,9 +57,21 @@ class Histogram:
     """One fewer than the edges."""
 
 
+@dataclass(frozen=True)
+class Sample:
+    """A reply to one of `sample_prompts`."""
+
+    number: int
+    prompt: str
+    """As the model saw it."""
+    row: dict[str, Any]
+    """As it was given, with `completion` and `completion_ids`."""
+
+
 @dataclass
 class Metrics:
     """Metrics by name, without the `train/` or `eval/NAME/` that they are logged under."""
 
     scalars: dict[str, float] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)

@@ -38,6 +38,18 @@ class Spans(NamedTuple):
         return self.host_bounds[1].diff()
 
 
+class Past(NamedTuple):
+    """What a pass of decoding has of the tokens before."""
+
+    cache: Any
+    """Transformers'. The pass adds its tokens to it."""
+    mask: Tensor | None
+    """[rows, tokens so far]: False at padding. Packed prompts have none."""
+    is_prefill: bool
+    has_padding: bool = True
+    """If not, the model is left to number the tokens itself."""
+
+
 class TokenBatch(NamedTuple):
     """All that a layer gets of a micro-batch: tensors, and the micro-batch's settings."""
 
@@ -62,6 +74,7 @@ class TokenBatch(NamedTuple):
     wants_statistics: bool
     is_recomputed: bool = False
     """Whether the layer that is handed this batch runs again in the backward pass."""
+    past: Past | None = None
 
     @property
     def device(self) -> torch.device:
@@ -81,7 +94,7 @@ def collate(
     micro_batch: MicroBatch, device: torch.device, *, packed: bool = True, share_prefixes: bool = False
 ) -> TokenBatch:
     sequences = micro_batch.sequences or [_FILLER]
-    placements = _pack(sequences, share_prefixes) if packed else _pad(sequences)
+    placements = place_sequences(sequences, packed=packed, share_prefixes=share_prefixes)
     size = sum(len(path) - shared for path, shared in placements)
 
     input_ids, positions, multiplicity = np.zeros((3, size), np.int64)
@@ -117,6 +130,10 @@ def collate(
     )
 
 
+def place_sequences(sequences: Sequence[TokenSequence], *, packed: bool, share_prefixes: bool) -> list[_Placement]:
+    return _pack(sequences, share_prefixes) if packed else _pad(sequences)
+
+
 def as_single_tokens(batch: TokenBatch, count: int) -> TokenBatch:
     """So many rows of one token each, for the steps of a model in which tokens do not see each other."""
     return batch._replace(
@@ -124,6 +141,7 @@ def as_single_tokens(batch: TokenBatch, count: int) -> TokenBatch:
         position_ids=batch.position_ids.new_zeros(count, 1),
         spans=batch.spans._replace(host_bounds=torch.tensor([[0, count]] * 2)),
         span_lengths=torch.tensor([1]),
+        past=None,
     )
 
 

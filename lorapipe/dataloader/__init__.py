@@ -4,7 +4,8 @@ from lorapipe.dataloader.audit import print_audit, print_samples, print_summary
 from lorapipe.dataloader.batching.loader import PipelineDataLoader
 from lorapipe.dataloader.batching.rows import RowSet
 from lorapipe.dataloader.batching.sampler import PLAN_VERSION
-from lorapipe.dataloader.prepare import PreparedData, prepare_data
+from lorapipe.dataloader.prepare import PreparedData, prepare_data, prepare_evals
+from lorapipe.dataloader.prompts import read_prompts
 from lorapipe.dataloader.tokenizing.tokenizer import load_tokenizer
 
 __all__ = [
@@ -14,7 +15,9 @@ __all__ = [
     "RowSet",
     "load_tokenizer",
     "prepare_data",
+    "prepare_evals",
     "print_audit",
     "print_samples",
     "print_summary",
+    "read_prompts",
 ]

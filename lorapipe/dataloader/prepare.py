@@ -1,7 +1,7 @@
 """From the config's dataset entries to the rows that a run trains and evaluates on."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,9 +12,11 @@ import xxhash
 from lorapipe.config import Config
 from lorapipe.config.findings import listed, show
 from lorapipe.config.schema.data import DatasetEntry
+from lorapipe.core.prompt import Prompt
 from lorapipe.dataloader.axolotl import read_axolotl
 from lorapipe.dataloader.batching import mixing
 from lorapipe.dataloader.batching.rows import RowSet, Selection
+from lorapipe.dataloader.prompts import read_prompts
 from lorapipe.dataloader.source import Source
 from lorapipe.dataloader.tokenizing.cache import Cache, CacheEntry
 from lorapipe.dataloader.tokenizing.encoder import RowRules
@@ -39,6 +41,7 @@ class PreparedData:
     """The tokens that are trained as the ends of replies."""
     special_token_ids: list[int]
     """The added tokens that occur in the training datasets."""
+    sample_prompts: Sequence[Prompt] = ()
 
 
 _Tokenized = tuple[CacheEntry, float]
@@ -47,18 +50,35 @@ _Tokenized = tuple[CacheEntry, float]
 
 def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_objective: bool = True) -> PreparedData:
     """Collective. `check_objective` refuses rows that the objective does not take."""
+    asked = config.sample_prompts
+    prompts = ranks.run_on_rank0(lambda: read_prompts(config, tokenizer, asked)) if asked else ()
+    tokenized = _tokenize_on_each_machine(config, tokenizer, ranks)
     with ranks.sync_errors():
-        own = _tokenize_all(config, tokenizer) if ranks.is_local_main else []
-    tokenized = ranks.from_local_main(own)
-    with ranks.sync_errors():
-        data = _assemble(config, tokenizer, tokenized)
+        data = replace(_assemble(config, tokenizer, tokenized), sample_prompts=prompts)
         if check_objective:
-            _check_objective(config, data)
+            _check_objective(config, [data.train, *data.evals.values()])
     if len(set(ranks.gather(data.fingerprint))) > 1:
         raise UserError(
             "The machines of this run hold different training data. Give each the same files and tokenizer."
         )
     return data
+
+
+def prepare_evals(config: Config, tokenizer: Any, ranks: "Ranks") -> dict[str, RowSet]:
+    """Collective. The same eval sets, without reading the datasets that hold none."""
+    with_evals = tuple(entry for entry in config.datasets if entry.eval_size or entry.dataset_type == "axolotl")
+    config = config.model_copy(update={"datasets": with_evals})
+    tokenized = _tokenize_on_each_machine(config, tokenizer, ranks)
+    with ranks.sync_errors():
+        _, evals = _split(config, tokenized)
+        _check_objective(config, evals.values())
+    return evals
+
+
+def _tokenize_on_each_machine(config: Config, tokenizer: Any, ranks: "Ranks") -> list[_Tokenized]:
+    with ranks.sync_errors():
+        own = _tokenize_all(config, tokenizer) if ranks.is_local_main else []
+    return ranks.from_local_main(own)
 
 
 def _tokenize_all(config: Config, tokenizer: Any) -> list[_Tokenized]:
@@ -93,7 +113,7 @@ def _tokenize(entry: DatasetEntry, config: Config, limits: ModelLimits, cache: C
     return cache.fetch(str(entry.name), sources, rules), eval_size
 
 
-def _assemble(config: Config, tokenizer: Any, tokenized: Sequence[_Tokenized]) -> PreparedData:
+def _split(config: Config, tokenized: Sequence[_Tokenized]) -> tuple[list[Selection], dict[str, RowSet]]:
     trained: list[Selection] = []
     evals: dict[str, RowSet] = {}
     for entry, (cached, eval_size) in zip((*config.datasets, *config.eval_datasets), tokenized, strict=True):
@@ -108,7 +128,11 @@ def _assemble(config: Config, tokenizer: Any, tokenized: Sequence[_Tokenized]) -
             held = mixing.subsample(whole, entry.subsample)
         if len(held):
             evals[whole.name] = RowSet([replace(held, rows=held.rows[: config.eval_max_rows])])
+    return trained, evals
 
+
+def _assemble(config: Config, tokenizer: Any, tokenized: Sequence[_Tokenized]) -> PreparedData:
+    trained, evals = _split(config, tokenized)
     train = RowSet(_combine(config, trained))
     stops = {token for selection in trained for token in selection.store.report.stop_tokens}
     return PreparedData(
@@ -129,9 +153,9 @@ def _combine(config: Config, selections: list[Selection]) -> list[Selection]:
     return mixing.interleave(selections, weights, config.batch_size_tokens is not None, until_all_end)
 
 
-def _check_objective(config: Config, data: PreparedData) -> None:
+def _check_objective(config: Config, sets: Iterable[RowSet]) -> None:
     needs_pairs = config.objective.rows == RowKind.PAIRS
-    for selection in (selection for rows in (data.train, *data.evals.values()) for selection in rows.selections):
+    for selection in (selection for rows in sets for selection in rows.selections):
         if selection.store.holds_pairs and not needs_pairs:
             methods = listed([show(name) for name, kind in OBJECTIVES.items() if kind.rows == RowKind.PAIRS], "or")
             raise UserError(

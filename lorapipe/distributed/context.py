@@ -31,12 +31,12 @@ class RankContext:
 
     def __init__(self, ranks: "Ranks", signals: StopSignals, watchdog: Watchdog) -> None:
         self.ranks = ranks
-        self._signals = signals
+        self.signals = signals
         self._watchdog = watchdog
 
     def stop_requested(self) -> bool:
         """Whether this rank has been asked to save and stop. The others may not have been."""
-        return self._signals.requested
+        return self.signals.requested
 
     def name_stage(self, stage: int) -> None:
         self._watchdog.name_stage(stage)
@@ -77,7 +77,7 @@ class RankContext:
 
 
 @contextmanager
-def join_run(timeout_seconds: float) -> Iterator[RankContext]:
+def join_run(timeout_seconds: float, *, trains: bool = True) -> Iterator[RankContext]:
     """Meet the other ranks. If there are any, an error in the block ends all their processes, and this one."""
     placement = find_placement() or Placement()
     if not placement.master_addr:
@@ -89,7 +89,7 @@ def join_run(timeout_seconds: float) -> Iterator[RankContext]:
         stack.enter_context(_exported(placement.variables() | placement.outer_launcher_variables()))
         stack.enter_context(_stacks_on_request())
         signals = stack.enter_context(StopSignals())
-        watchdog = Watchdog(placement, timeout_seconds, signals)
+        watchdog = Watchdog(placement, timeout_seconds, signals, trains=trains)
         watchdog.start()
         stack.callback(watchdog.dismiss)
 

@@ -1,4 +1,4 @@
-"""The launcher behind `lorapipe train`: it starts one machine's ranks, passes signals on, and outlives them."""
+"""Our own launcher: it starts one machine's ranks, passes signals on, and outlives them."""
 
 import math
 import os
@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -21,10 +21,13 @@ GRACE_SECONDS = 15.0
 """How long ranks get to report a failure and end by themselves. A stop on request has no limit: saving takes time."""
 
 
-def start_ranks(argv: Sequence[str], count: int) -> int:
-    """Run `lorapipe *argv` as `count` ranks, and return the run's exit status."""
+def start_ranks(argv: Sequence[str], count: int, *, passes_interrupts: bool = False) -> int:
+    """Run `lorapipe *argv` as `count` ranks, and return the run's exit status.
+
+    With `passes_interrupts`, it is for rank 0 to say what Ctrl-C means.
+    """
     command, env = lorapipe_command(argv)
-    return supervise(command, count, env)
+    return supervise(command, count, env, passes_interrupts=passes_interrupts)
 
 
 def lorapipe_command(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -35,14 +38,17 @@ def lorapipe_command(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return [sys.executable, "-P", "-m", "lorapipe", *argv], env
 
 
-def supervise(command: Sequence[str], count: int, env: Mapping[str, str] = os.environ) -> int:
+def supervise(
+    command: Sequence[str], count: int, env: Mapping[str, str] = os.environ, *, passes_interrupts: bool = False
+) -> int:
     ranks: list[subprocess.Popen[bytes]] = []
     with StopSignals() as signals, _reserved_port() as port:
         try:
             for rank in range(count):
                 place = Placement(rank, count, rank, count, LOOPBACK, port).variables()
                 ranks.append(subprocess.Popen(command, env={**env, **place}, preexec_fn=partial(die_with, os.getpid())))
-            statuses = _wait(ranks, signals)
+            with signals.keeping_interrupts() if passes_interrupts else nullcontext():
+                statuses = _wait(ranks, signals)
         finally:
             for process in ranks:
                 if process.poll() is None:
@@ -65,7 +71,9 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]], signals: StopSignals) -> lis
     deadline = math.inf
     passed_on = None
     while None in (statuses := [process.poll() for process in ranks]) and time.monotonic() < deadline:
-        # Never SIGINT: the terminal sends the ranks their own, and they would count ours as a second Ctrl-C.
+        if signals.take_interrupt():
+            ranks[0].send_signal(signal.SIGINT)
+        # Not SIGINT: the terminal sends the ranks their own, and they would count ours as a second Ctrl-C.
         wish = signal.SIGQUIT if signals.urgent else signal.SIGTERM if signals.requested else None
         if wish and wish != passed_on:
             passed_on = wish

@@ -1,14 +1,18 @@
 """What Ctrl-C and its relatives ask of a run."""
 
+import math
 import signal
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 _ECHO_SECONDS = 1.0
 """One Ctrl-C can arrive twice: from the terminal, and again from a launcher that passes it on."""
+_QUICK_ECHO_SECONDS = 0.25
+"""The same where Ctrl-C is pressed often. Our own launcher is this quick."""
 
 
 class StopSignals:
@@ -21,7 +25,9 @@ class StopSignals:
     def __init__(self) -> None:
         self._requested = self._urgent = False
         self._first_interrupt: float | None = None
-        self._lock = threading.Lock()
+        self._keeps_interrupts = self._has_interrupt = False
+        self._last_interrupt = -math.inf
+        self._lock = threading.RLock()  # A handler may run while the main thread holds it.
 
     def __enter__(self) -> Self:
         self._reader, self._writer = socket.socketpair()
@@ -54,6 +60,37 @@ class StopSignals:
     def request(self) -> None:
         self._requested = True
 
+    @contextmanager
+    def keeping_interrupts(self) -> Iterator[None]:
+        """Inside this, Ctrl-C asks for no stop, and waits for `take_interrupt`."""
+        self._read()
+        self._keeps_interrupts = True
+        try:
+            yield
+        finally:
+            self._read()
+            self._keeps_interrupts = False
+
+    def take_interrupt(self) -> bool:
+        self._read()
+        with self._lock:
+            has_interrupt, self._has_interrupt = self._has_interrupt, False
+        return has_interrupt
+
+    @contextmanager
+    def raising_interrupts(self) -> Iterator[None]:
+        """Around a wait for input, while interrupts are kept."""
+
+        def interrupt(*_: Any) -> None:
+            if self.take_interrupt():
+                raise KeyboardInterrupt
+
+        previous = signal.signal(signal.SIGINT, interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
     def forget_in_child(self) -> None:
         """A forked worker dies of its signals, quietly, instead of passing them off as its parent's."""
         signal.set_wakeup_fd(-1)
@@ -63,6 +100,10 @@ class StopSignals:
     def _read(self) -> None:
         with self._lock, suppress(OSError):  # Nothing has come, or the socket is closed.
             for number in self._reader.recv(256):
+                if number == signal.SIGINT and self._keeps_interrupts:
+                    self._has_interrupt |= time.monotonic() - self._last_interrupt > _QUICK_ECHO_SECONDS
+                    self._last_interrupt = time.monotonic()
+                    continue
                 self._requested |= number in self._previous
                 self._urgent |= number == signal.SIGQUIT or (number == signal.SIGINT and self._is_second_interrupt())
 

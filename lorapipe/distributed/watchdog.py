@@ -39,7 +39,7 @@ _LAST_RESORT_SECONDS = 20.0
 
 
 class Watchdog:
-    def __init__(self, placement: Placement, timeout_seconds: float, signals: StopSignals) -> None:
+    def __init__(self, placement: Placement, timeout_seconds: float, signals: StopSignals, *, trains: bool) -> None:
         self.peers = Peers()
         # The main thread writes these three.
         self.progressed = False
@@ -47,6 +47,7 @@ class Watchdog:
         self.training_began = False
 
         self._placement, self._timeout, self._signals = placement, timeout_seconds, signals
+        self._trains = trains
         self._launchers = find_launchers()
         self._stage: int | None = None
         self._pulse = Pulse()
@@ -121,9 +122,12 @@ class Watchdog:
         if not all(map(is_alive, self._launchers)):
             self._signals.request()
         if self._signals.requested and not self.training_began:
-            self._causes.append(Cause(Kind.SIGNAL, "Stopped before training began; there was nothing to save."))
+            message = "Stopped before training began; there was nothing to save."
         elif self._signals.urgent:
-            self._causes.append(Cause(Kind.SIGNAL, "Stopped at once, without saving. Earlier checkpoints are whole."))
+            message = "Stopped at once, without saving. Earlier checkpoints are whole."
+        else:
+            return
+        self._causes.append(Cause(Kind.SIGNAL, message if self._trains else "Stopped."))
 
     @property
     def _limit(self) -> float:

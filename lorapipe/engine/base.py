@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lorapipe.core.batch import MicroBatch
 from lorapipe.core.layout import Layout, assign_micro_batches, slots_for
+from lorapipe.core.phases import phase
 from lorapipe.core.stages import LossFunction, StagedModel
 from lorapipe.core.state import ParameterState
 from lorapipe.core.token_batch import TokenBatch
@@ -37,11 +38,30 @@ class Update:
     """The step was skipped only because float16's loss scale was too high."""
 
 
-class Engine(ABC):
-    """Every method is collective. It is also the saver's `TrainingState`."""
+@contextmanager
+def loading_layers(
+    model: StagedModel, layout: Layout
+) -> Iterator[tuple[Callable[[int], nn.Module], dict[int, nn.Module]]]:
+    """Yields what loads a pipeline layer, and those that it has loaded. Rank 0 shows its stage, which is the first."""
+    layers: dict[int, nn.Module] = {}
+    count = sum(layout.stage_layers[chunk] for chunk in layout.chunks_of(0))
+    with phase("Loading the weights", count, "layers" + " of stage 0" * (layout.stages > 1)) as advance:
+
+        def load_layer(index: int) -> nn.Module:
+            layers[index] = model.build_layer(index)
+            advance(0 < index < layout.pipeline_layers - 1)
+            return layers[index]
+
+        yield load_layer, layers
+
+
+class ForwardEngine(ABC):
+    """This rank's part of a model that can be run. Every method is collective."""
 
     module: nn.Module
     """This rank's layers."""
+    layers: dict[int, nn.Module]
+    """The same, by their places in the pipeline."""
     stage: int
     replica: int
     replica_group: dist.ProcessGroup | None
@@ -49,42 +69,14 @@ class Engine(ABC):
 
     def __init__(self, model: StagedModel, layout: Layout, on_progress: Callable[[], None]) -> None:
         self._model, self.layout, self.device = model, layout, model.device
-        self.loss_scale = LossScale.for_dtype(model.dtype)
         self.clock = BusyClock(model.device)
         self.computed_tokens = 0
         """Of this replica's latest pass: with padding, and with a shared prefix once."""
-        self.counters: Counter[str] = Counter()
-        """The trainer's running totals, which are kept here to be saved and restored with the rest."""
         self._on_progress = on_progress
-
-    @abstractmethod
-    def train(self, micro_batches: Sequence[MicroBatch], loss: LossFunction, lr: float) -> Update:
-        """One update. The micro-batches are those of all replicas."""
 
     @abstractmethod
     def infer(self, micro_batches: Sequence[MicroBatch], loss: LossFunction) -> None:
         """Forward passes only, without dropout."""
-
-    @abstractmethod
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights of `parameter_states`."""
-
-    @abstractmethod
-    def parameter_states(self) -> Iterator[tuple[str, ParameterState]]: ...
-
-    @abstractmethod
-    def load_parameter_states(self, read: Callable[[str], ParameterState]) -> None: ...
-
-    def gathered_adapters(self) -> AbstractContextManager[Any]:
-        """Inside this, the trainable parameters of `module` are whole, and what every replica does to them lasts."""
-        return nullcontext()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"counters": dict(self.counters), **self.loss_scale.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counters = Counter(state.get("counters", {}))
-        self.loss_scale.load_state_dict(state)
 
     @property
     def has_head(self) -> bool:
@@ -107,3 +99,38 @@ class Engine(ABC):
         with self.clock.running():
             yield
         self._on_progress()
+
+
+class Engine(ForwardEngine):
+    """It also trains, and is the saver's `TrainingState`."""
+
+    def __init__(self, model: StagedModel, layout: Layout, on_progress: Callable[[], None]) -> None:
+        super().__init__(model, layout, on_progress)
+        self.loss_scale = LossScale.for_dtype(model.dtype)
+        self.counters: Counter[str] = Counter()
+        """The trainer's running totals, which are kept here to be saved and restored with the rest."""
+
+    @abstractmethod
+    def train(self, micro_batches: Sequence[MicroBatch], loss: LossFunction, lr: float) -> Update:
+        """One update. The micro-batches are those of all replicas."""
+
+    @abstractmethod
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights of `parameter_states`."""
+
+    @abstractmethod
+    def parameter_states(self) -> Iterator[tuple[str, ParameterState]]: ...
+
+    @abstractmethod
+    def load_parameter_states(self, read: Callable[[str], ParameterState]) -> None: ...
+
+    def gathered_adapters(self) -> AbstractContextManager[Any]:
+        """Inside this, the trainable parameters of `module` are whole, and what every replica does to them lasts."""
+        return nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counters": dict(self.counters), **self.loss_scale.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counters = Counter(state.get("counters", {}))
+        self.loss_scale.load_state_dict(state)

@@ -1,6 +1,7 @@
 """What all pipeline layers of a model share: its trunk, and the way that tensors pass from one to the next."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +35,18 @@ class Circuit:
         implementation = attention.IMPLEMENTATION if features.attention == "spans" else features.attention
         skeleton.model.config._attn_implementation = implementation
 
-    def inputs(self, batch: TokenBatch) -> dict[str, Tensor]:
+    @property
+    def windows(self) -> list[int | None]:
+        """How far back each decoder layer looks through lorapipe's attention, if there is a limit."""
+        return [own.pop() if len(own := {mask.window for mask in masks}) == 1 else None for masks in self._masks]
+
+    def inputs(self, batch: TokenBatch) -> dict[str, Any]:
         """The decoder's. It numbers the tokens of padded rows itself, from wherever it likes to start."""
-        inputs = {"input_ids": to_device(batch.input_ids, batch.device)}
+        inputs: dict[str, Any] = {"input_ids": to_device(batch.input_ids, batch.device)}
+        if past := batch.past:
+            inputs |= {"cache": past.cache, "use_cache": True}
+            if past.has_padding:
+                inputs |= {"attention_mask": past.mask, "position_ids": batch.position_ids}
         return inputs | {"position_ids": batch.position_ids} if self._is_packed else inputs
 
     def rotary(self, batch: TokenBatch) -> dict[str, Part]:
@@ -48,15 +58,17 @@ class Circuit:
     ) -> TokenBatch:
         layers = self.wiring.layers
         calls = self.trunk.calls(self.wiring, self.inputs(batch), self.rotary(batch), len(layers))
-        arguments = []
+        arguments, cached = [], batch.past.mask if batch.past and not batch.past.is_prefill else None
         rows = (
-            recurrent.layer_arguments(batch, delta_kernel, is_packed=self._is_packed)
+            recurrent.layer_arguments(batch, delta_kernel, is_packed=self._is_packed and not batch.past)
             if any(self.recurrent_layers)
             else {}
         )
         for call, layer, masks, is_recurrent in zip(calls, layers, self._masks, self.recurrent_layers, strict=True):
             blanks = {path: None for path, _ in layer.reads}
-            ours = {path: SpanMask(batch.spans, batch.window or window, span_attention) for path, window in masks}
+            ours = {
+                path: SpanMask(batch.spans, batch.window or window, span_attention, cached) for path, window in masks
+            }
             arguments.append(with_leaves(call, blanks | ours) | (rows if is_recurrent else {}))
         return batch._replace(layer_arguments=tuple(arguments))
 
@@ -72,7 +84,7 @@ class Circuit:
         for number in self._entering[index]:
             slot, tensor = self.wiring.slots[number], slots[number]
             # The next stage sizes its buffers by the slots, and would read garbage or wait for ever.
-            if tensor.shape != (expected := slot.shape(*batch.input_ids.shape)):
+            if not batch.past and tensor.shape != (expected := slot.shape(*batch.input_ids.shape)):
                 raise UserError(
                     f"This model cannot be trained on rows of {batch.input_ids.shape[1]} tokens: its layers pass on a "
                     f"tensor of the shape {list(tensor.shape)}, where its check led to expect {list(expected)}."

@@ -39,3 +39,5 @@ class Proof:
     """Modules whose output the loss does not depend on, so that an adapter there would never train."""
     layer_kinds: tuple[int, ...] = ()
     """For each decoder layer, the first one like it."""
+    is_shrunk: bool = True
+    """Whether the model that was tried had narrow MLPs and a short vocabulary."""

@@ -166,6 +166,21 @@ class HeadPipe(nn.Module):
         self._trains = any(parameter.requires_grad for parameter in head.parameters())
 
     def forward(self, activations: Activations, batch: TokenBatch) -> Predictions:
+        hidden, logits_of, sums = self._finish(activations, batch)
+        head = ChunkedHead(logits_of, self._chunk_tokens, self._trains, self._logit_scale, self.scorer)
+        log_probs, statistics = head(hidden, batch.targets, batch.wants_statistics)
+        balancing_losses = None if sums is None else routing.balancing_losses(sums, self._router_count)
+        return Predictions(log_probs, statistics, balancing_losses)
+
+    def next_logits(self, activations: Activations, batch: TokenBatch) -> Tensor:
+        """[predictors, vocabulary]"""
+        hidden, logits_of, _ = self._finish(activations, batch)
+        return logits_of(hidden).float()
+
+    def _finish(
+        self, activations: Activations, batch: TokenBatch
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor], Tensor | None]:
+        """The predictors' last hidden states, what makes logits of them, and the routers' sums."""
         circuit, wiring, count = self._circuit, self._circuit.wiring, len(batch.predictors)
         slots, sums = circuit.unpack(len(wiring.layers) + 1, activations)
         tokens = batch.predictors if count else batch.distinct_predictors  # Models refuse an empty batch.
@@ -174,12 +189,7 @@ class HeadPipe(nn.Module):
         if len(tokens) > slices.LONG_BATCH:
             parts |= {name: slices.InSlices(cast(nn.Module, parts[name]), len(tokens)) for name in self._norms}
         output = circuit.trunk.finish(wiring, circuit.inputs(singles), circuit.rotary(singles) | parts, slots)
-
-        logits_of = partial(self._logits, parts, type(output))
-        head = ChunkedHead(logits_of, self._chunk_tokens, self._trains, self._logit_scale, self.scorer)
-        log_probs, statistics = head(output.last_hidden_state[:count, 0], batch.targets, batch.wants_statistics)
-        balancing_losses = None if sums is None else routing.balancing_losses(sums, self._router_count)
-        return Predictions(log_probs, statistics, balancing_losses)
+        return output.last_hidden_state[:count, 0], partial(self._logits, parts, type(output)), sums
 
     def _logits(self, parts: Mapping[str, Any], output_class: type, hidden: Tensor) -> Tensor:
         if self._direct_head:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +26,7 @@ from lorapipe.models.checks import rounding_of
 from lorapipe.models.circuit import Circuit
 from lorapipe.models.compiled.head import GPU_LOGITS_PER_CHUNK, CompiledScorer
 from lorapipe.models.compiled.layers import CompiledDecoderLayer, LayerCompiler
+from lorapipe.models.decoding.passes import Caching, DecodingPath, DecodingProof
 from lorapipe.models.fast_paths import FastPaths, choose_fast_paths
 from lorapipe.models.features import Features, Proof
 from lorapipe.models.io.module_loader import ModuleLoader
@@ -37,6 +39,7 @@ from lorapipe.models.ops.head import Scorer, score
 from lorapipe.models.ops.rope import Rope, apply_context_keys
 from lorapipe.models.ops.tables import is_large_table
 from lorapipe.models.proof.cache import cached_proof
+from lorapipe.models.proof.decoding import prove_decoding
 from lorapipe.models.proof.search import prove
 from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.quantization.saved import pop_saved_quantization, quantization_for
@@ -100,7 +103,7 @@ class CausalLMPipe:
         self._label_tokens = self._special_tokens.keys() if label_tokens is None else label_tokens
 
         self.proof = proof = proof or self.prove(config, model_config)
-        model_config = copy.deepcopy(model_config)
+        self._stock_config, model_config = model_config, copy.deepcopy(model_config)
         saved_quantization = pop_saved_quantization(model_config)
         self.quantization = quantization_for(config, saved_quantization)
         apply_context_keys(model_config.get_text_config(), config)
@@ -141,12 +144,30 @@ class CausalLMPipe:
     def prove(cls, config: Config, model_config: PreTrainedConfig) -> Proof:
         """Check the pipeline against the stock model, or recall that it was checked. The weights play no part."""
         can_pack = cls.can_pack and config.sample_packing
+        attempt = partial(prove, model_config, cls.specialize_layer, can_pack=can_pack)
+        return cached_proof(Proof, model_config, (cls, can_pack), cls._proofs_folder(config), attempt)
+
+    @classmethod
+    def _proofs_folder(cls, config: Config) -> Path | None:
         is_cacheable = cls.__module__.startswith("lorapipe.") and not config.plugins
-        return cached_proof(
-            model_config,
-            (cls, can_pack),
-            cache_folder(config.cache_dir) / "proofs" if is_cacheable else None,
-            partial(prove, model_config, cls.specialize_layer, can_pack=can_pack),
+        return cache_folder(config.cache_dir) / "proofs" if is_cacheable else None
+
+    def prove_decoding(self) -> DecodingProof:
+        """Check the cache against passes over whole rows, or recall that it was checked."""
+        attempt = partial(prove_decoding, self._stock_config, self.proof, self.specialize_layer)
+        facts, folder = (type(self), self.proof.features), self._proofs_folder(self.config)
+        return cached_proof(DecodingProof, self._stock_config, facts, folder, attempt)
+
+    def decoding_path(self, caching: Caching) -> DecodingPath:
+        return DecodingPath(
+            caching,
+            self.skeleton.model.config,
+            self.features,
+            self.circuit,
+            self.rope,
+            self.device,
+            self.with_layer_arguments,
+            self.config.attention_window(),
         )
 
     def transform_logits(self, logits: Tensor) -> Tensor:

@@ -94,6 +94,7 @@ def _digest(config: Config, model: CausalLMPipe, data: PreparedData, hardware: H
         [(name, parameter.shape) for name, parameter in model.trainable.parameters.items()],
         [rows.facts("digest").tobytes() for rows in data.evals.values()],
         data.fingerprint,
+        [(len(prompt.ids), prompt.total_tokens) for prompt in data.sample_prompts],
         hardware,
         library_versions(),
         config.objective.rows,

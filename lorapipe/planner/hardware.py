@@ -8,6 +8,7 @@ import torch
 
 from lorapipe.config import Config
 from lorapipe.core.capabilities import CPU, GEFORCE, Capabilities
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import LorapipeError, UserError
 
 GIB = 2**30
@@ -94,6 +95,12 @@ class Hardware:
                 f"rank{'s' * (len(devices) > 1)}. Give one for each rank, or one number for all."
             )
         return cls(tuple(Device(size * GIB, device.capabilities) for device, size in zip(devices, sizes, strict=True)))
+
+    @classmethod
+    def of_ranks(cls, config: Config, device: torch.device, ranks: Ranks) -> "Hardware":
+        """Collective. Call it while this process holds next to nothing on its GPU."""
+        ranks_on_machine = 1 + max(ranks.gather(ranks.local_rank))
+        return cls.configured(ranks.gather(Device.of(device, ranks_on_machine)), config)
 
     @property
     def capabilities(self) -> Capabilities:

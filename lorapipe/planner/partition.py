@@ -82,7 +82,7 @@ def split_by_size(config: Config, model: CausalLMPipe, hardware: Hardware) -> La
     schedule: Schedule = wanted if stages > 1 else "1f1b"
     chunks = stages * chunks_per_stage(schedule)
     devices = hardware.smallest_devices(stages, config.use_column_major_topology)
-    embedding, *layers, head = _layer_bytes(model)
+    embedding, *layers, head = layer_bytes(model)
 
     def fullness(chunk: int, start: int, stop: int) -> float:
         size = sum(layers[start:stop]) + embedding * (chunk == 0) + head * (chunk == chunks - 1)
@@ -95,7 +95,7 @@ def split_by_size(config: Config, model: CausalLMPipe, hardware: Hardware) -> La
     return Layout(split, split if config.activation_checkpointing else (0,) * chunks, ranks // stages, schedule)
 
 
-def _layer_bytes(model: CausalLMPipe) -> list[float]:
+def layer_bytes(model: CausalLMPipe) -> list[float]:
     """Of each pipeline layer's weights on its device, roughly."""
     skeleton, (bnb, hqq) = model.skeleton, (model.quantization.bnb, model.quantization.hqq)
     bits = hqq.nbits if hqq else bnb and bnb.bits

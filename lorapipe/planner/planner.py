@@ -120,7 +120,7 @@ class Planner:
         key, data = (config.micro_batch_size_per_gpu, config.batch_size_tokens), self._data
         if key not in self._workloads:
             train, *evals = (make_loader(config, dry.model, rows, 1) for rows in (data.train, *data.evals.values()))
-            self._workloads[key] = Workload.of(train, evals)
+            self._workloads[key] = Workload.of(train, evals, data.sample_prompts)
         return self._workloads[key]
 
 

@@ -20,7 +20,7 @@ BAR_WIDTH = 50
 PARTS = dict(
     zip(
         (field.name for field in fields(Memory)),
-        zip("WAGOaxH", ("blue", "green", "yellow", "magenta", "cyan", "bright_black", "red"), strict=True),
+        zip("WAGOaxHC", ("blue", "green", "yellow", "magenta", "cyan", "bright_black", "red", "white"), strict=True),
         strict=True,
     )
 )
@@ -107,7 +107,8 @@ class Report:
         table.add_row("recomputed", *("+".join(map(str, load.recomputed)) for load in loads))
         table.add_row("in flight", *(str(load.in_flight) for load in loads), end_section=True)
         for part, (letter, colour) in PARTS.items():
-            add_sizes(Text.assemble((letter, colour), f" {part}"), [getattr(load.memory, part) for load in loads])
+            if part != "cache" or plan.costs.workload.prompts:
+                add_sizes(Text.assemble((letter, colour), f" {part}"), [getattr(load.memory, part) for load in loads])
         add_sizes("peak", [load.memory.total for load in loads], style="bold", end_section=True)
         if any(device.used_by_others for device in plan.costs.devices):
             add_sizes("other programs", [device.used_by_others for device in plan.costs.devices])

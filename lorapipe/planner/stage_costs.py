@@ -16,6 +16,7 @@ from lorapipe.engine.deepspeed_subclasses import REDUCED_AT_ONCE
 from lorapipe.engine.optim.optimizers import make_optimizer
 from lorapipe.planner.dry_model import DryModel, Weights
 from lorapipe.planner.hardware import CPU_CORE, Hardware
+from lorapipe.planner.sampling_memory import SamplingMemory
 from lorapipe.planner.simulation import Moment, fullest_moments
 from lorapipe.planner.tracing import Trace
 from lorapipe.planner.workload import Workload
@@ -45,6 +46,8 @@ class Memory:
     """What the running layer, or the update, needs only while it runs."""
     head: float = 0
     """Its frozen matrix; and its logits, if that moment is the head's."""
+    cache: float = 0
+    """Of keys and values, if that moment is one of sampling."""
 
     @property
     def total(self) -> float:
@@ -135,6 +138,7 @@ class StageCosts:
         self._walk, self._weights = cache(self._walk_through), cache(self._weights_of)
         self._pinned, self._paged = cache(self._pinned_for), cache(self._paged_weights)
         self._zero = self._zero_memory() if config.zero_stage >= 2 else None
+        self._sampling = SamplingMemory(dry, workload.prompts, self.chunk_count) if workload.prompts else None
 
     def chunk(self, index: int, start: int, stop: int) -> Chunk:
         """The chunk of that index, if it has these decoder layers."""
@@ -184,9 +188,10 @@ class StageCosts:
             for place in range(len(chunks))
         ]
         host += sum(self._pinned(size, n) for walk, n in zip(walks, in_flight, strict=True) for size in walk.on_host)
+        between_steps = self._at_eval(resting, sum(chunks, ())), self._at_sampling(resting, sum(chunks, ()))
         return StageLoad(
             recomputed,
-            memory=max(passing, updating, self._at_eval(resting, sum(chunks, ())), key=attrgetter("total")),
+            memory=max(passing, updating, *between_steps, key=attrgetter("total")),
             first_step_peak=max(passing.total - passing.optimizer * (not self._zero), updating.total),
             host=host,
             in_flight=min(in_flight[0], self.micro_batches),
@@ -265,6 +270,12 @@ class StageCosts:
         scratch = max(self.dry.passes(kind, shape, logged=True, trains=False).forward_peak for kind in set(layers))
         buffers = 3 * self.dry.batch_bytes(shape).hidden * ((0 not in layers) + (self._head not in layers))
         return replace(resting, activations=buffers, workspace=resting.workspace + scratch)
+
+    def _at_sampling(self, resting: Memory, layers: Chunk) -> Memory:
+        if self._sampling is None:
+            return resting
+        cache, scratch = self._sampling.of(layers)
+        return replace(resting, cache=cache, workspace=resting.workspace + scratch)
 
     def _walk_through(self, chunk: Chunk, recomputed: int) -> _Walk:
         dry, hidden = self.dry, self.dry.batch_bytes(self.workload.largest).hidden

@@ -1,10 +1,12 @@
 """What the planner knows of the data: the sizes of all of an epoch's micro-batches, and none of their tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, Row, TokenSequence
+from lorapipe.core.prompt import Prompt
 from lorapipe.dataloader import PipelineDataLoader
 
 KNOWN_SIZES = 256
@@ -57,9 +59,11 @@ class Workload:
     micro_batches: int
     """In an epoch."""
     largest_eval: BatchShape | None = None
+    prompts: Sequence[Prompt] = ()
+    """Those that are answered during training."""
 
     @classmethod
-    def of(cls, loader: PipelineDataLoader, evals: list[PipelineDataLoader]) -> "Workload":
+    def of(cls, loader: PipelineDataLoader, evals: list[PipelineDataLoader], prompts: Sequence[Prompt]) -> "Workload":
         sizes = _Sizes(loader)
         largest, typical = sizes.largest(), sizes.typical()
         # An epoch begins with its largest micro-batch, which is no fair sample.
@@ -71,6 +75,7 @@ class Workload:
             sample_sizes=tuple((sample[::-1] / typical.tokens).tolist()),
             micro_batches=len(sizes.tokens),
             largest_eval=max((_Sizes(one).largest() for one in evals), key=lambda shape: shape.tokens, default=None),
+            prompts=prompts,
         )
 
     def with_all(self, shape: BatchShape) -> "Workload":

@@ -1,7 +1,7 @@
 """The one object that the trainer hands its metrics to."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Protocol, Self
@@ -9,9 +9,10 @@ from typing import Protocol, Self
 from lorapipe.config import Config
 from lorapipe.core.batch import Step
 from lorapipe.core.courier import Courier
-from lorapipe.core.state import Metrics
+from lorapipe.core.state import Metrics, Sample
 from lorapipe.reporting.metrics_file import MetricsFile
 from lorapipe.reporting.progress import ProgressDisplay
+from lorapipe.reporting.samples_file import SamplesFile
 from lorapipe.reporting.tensorboard_run import TensorBoardRun
 from lorapipe.reporting.wandb_run import PATIENCE_SECONDS, WandbRun
 
@@ -49,6 +50,7 @@ class Reporter:
     def __enter__(self) -> Self:
         if self._is_main:
             self._open("metrics.jsonl", lambda: MetricsFile(self._folder, self._start_step))
+            self._open("samples.jsonl", lambda: SamplesFile(self._folder, self._start_step))
             self._open("TensorBoard", lambda: TensorBoardRun(self._folder, self._start_step))
             if self._config.wandb:
                 self._open("Weights & Biases", lambda: WandbRun(self._config, self._folder))
@@ -87,6 +89,9 @@ class Reporter:
         self._write(step_number, groups | {"eval": Metrics({"eval_time_sec": seconds})})
         self._attempt("the terminal", self._display.evaluation, step_number, results, seconds)
 
+    def samples(self, step_number: int, samples: list[Sample]) -> None:
+        self._send(step_number, Metrics(samples=samples), only=("samples.jsonl", "TensorBoard"))
+
     def _open(self, name: str, make: Callable[[], Tracker]) -> None:
         self._couriers[name] = Courier(WRITE_PATIENCE_SECONDS)
         self._attempt(name, lambda: self._trackers.update({name: make()}))
@@ -98,8 +103,12 @@ class Reporter:
             tagged.histograms |= {
                 f"{prefix}/{name}": value for name, value in metrics.histograms.items() if value.counts
             }
+        self._send(step_number, tagged)
+
+    def _send(self, step_number: int, metrics: Metrics, only: Collection[str] = ()) -> None:
         for name, tracker in self._trackers.items():
-            self._couriers[name].send(partial(self._attempt, name, tracker.write, step_number, tagged))
+            if not only or name in only:
+                self._couriers[name].send(partial(self._attempt, name, tracker.write, step_number, metrics))
 
     def _attempt(self, name: str, call: Callable[..., object], *arguments: object) -> None:
         """Days of training are worth more than their log. Each spell of failures is named once."""

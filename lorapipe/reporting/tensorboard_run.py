@@ -5,8 +5,10 @@ import time
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from textwrap import indent
 from typing import TYPE_CHECKING
 
+from lorapipe.core.escaping import printable
 from lorapipe.core.state import Metrics
 
 if TYPE_CHECKING:
@@ -79,6 +81,10 @@ def _add(writer: "SummaryWriter", step: int, metrics: Metrics) -> None:
         bins = [((low + high) / 2, count) for (low, high), count in zip(pairwise(edges), counts, strict=True)]
         total, squares = (sum(count * middle**power for middle, count in bins) for power in (1, 2))
         writer.add_histogram_raw(tag, edges[0], edges[-1], sum(counts), total, squares, edges[1:], counts, step)
+    for sample in metrics.samples:
+        # The text tab reads Markdown, and shows only an indented block as it is.
+        prompt, reply = (indent(printable(text), "    ", bool) for text in (sample.prompt, sample.row["completion"]))
+        writer.add_text(f"samples/{sample.number}", f"Prompt:\n\n{prompt}\n\nReply:\n\n{reply}", step)
     writer.flush()
 
 

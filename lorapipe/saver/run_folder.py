@@ -142,7 +142,11 @@ def sync_logs(folder: Path) -> None:
 
 def list_logs(folder: Path) -> list[Path]:
     """Only plain files, since opening a named pipe would block."""
-    return list(filter(os.path.isfile, [folder / "metrics.jsonl", *folder.glob("events.out.tfevents.*")]))
+    return list(
+        filter(
+            os.path.isfile, [folder / "metrics.jsonl", folder / "samples.jsonl", *folder.glob("events.out.tfevents.*")]
+        )
+    )
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -1,7 +1,7 @@
 """Building a run's parts from its config. Every function that takes the ranks is collective."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -18,6 +18,7 @@ from lorapipe.dataloader import (
     PLAN_VERSION,
     PipelineDataLoader,
     PreparedData,
+    RowSet,
     load_tokenizer,
     prepare_data,
     print_summary,
@@ -27,8 +28,9 @@ from lorapipe.distributed.links import BEFORE_TRAINING, check_links
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import LrSchedule, make_engine, start_device
 from lorapipe.errors import UserError
+from lorapipe.generation import Decoder, prove_decoding
 from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
-from lorapipe.planner import Device, Hardware, advise, make_loader
+from lorapipe.planner import Hardware, advise, make_loader
 from lorapipe.reporting import Reporter
 from lorapipe.saver import (
     GO_ON_WITH_CHANGED_DATA,
@@ -44,17 +46,16 @@ from lorapipe.trainer.memory import MemoryWatch
 from lorapipe.trainer.metrics import MetricsReducer
 from lorapipe.trainer.reference_cache import compute_reference
 from lorapipe.trainer.run import Run
+from lorapipe.trainer.samples import SampleWriter
 from lorapipe.trainer.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
 
-def load_data(config: Config, ranks: Ranks, resume: Resume | None = None) -> tuple[Config, Any, PreparedData]:
-    """The config pinned to one commit of its model, the tokenizer, and the tokenized rows."""
-    logger.info("Checking %s, and preparing the data.", config.model)
+def pin_model(config: Config, ranks: Ranks, begun_with: str | None = None) -> tuple[Config, Any]:
+    """The config pinned to one commit of a model that has passed its proof, and the tokenizer."""
     with phase("Checking the model"):
         # A Hub branch may move at any time, and every file on every rank must come from one commit.
-        begun_with = resume.commit if resume else None
         commit = ranks.run_on_rank0(lambda: begun_with or find_commit(config.model, config.model_revision))
         config = config.pinned_to(commit)
         ranks.run_on_rank0(lambda: check_model(config))
@@ -62,6 +63,13 @@ def load_data(config: Config, ranks: Ranks, resume: Resume | None = None) -> tup
         name = config.tokenizer or config.model
         fetch_tokenizer_files(name, config.revision if name == config.model else None)
         tokenizer = load_tokenizer(config)
+    return config, tokenizer
+
+
+def load_data(config: Config, ranks: Ranks, resume: Resume | None = None) -> tuple[Config, Any, PreparedData]:
+    """The config pinned to one commit of its model, the tokenizer, and the tokenized rows."""
+    logger.info("Checking %s, and preparing the data.", config.model)
+    config, tokenizer = pin_model(config, ranks, resume.commit if resume else None)
     try:
         return config, tokenizer, prepare_data(config, tokenizer, ranks)
     except UserError as error:
@@ -84,11 +92,14 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
 
     with phase("Checking the devices and their kernels"):
         device = start_device()
-        hardware = _find_hardware(config, device, ranks)  # First, while this process holds next to nothing on its GPU.
+        hardware = Hardware.of_ranks(config, device, ranks)
         check_links(context, device, BEFORE_TRAINING)
         model = _open_model(_as_begun(config, resume, hardware, ranks), tokenizer, data, device, hardware, ranks)
     with phase("Planning the stages and their memory"):
         advice = ranks.run_on_rank0(lambda: advise(model.config, model, data, hardware, len(tokenizer)))
+    budget = prove_decoding(model, ranks) if data.sample_prompts else None
+    if budget:
+        budget.check(advice.layout, data.sample_prompts)
     loader, eval_loaders = make_loaders(config, model, data, advice.layout)
     if ranks.is_main:
         print_summary(data, loader)
@@ -110,6 +121,10 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
     train_step = TrainStep(config, engine, ranks, lr_schedule, reference, reducer)
     evaluator = Evaluator(config, engine, eval_loaders, reference, reducer)
     evaluator.warn_if_costly(loader, total_steps)
+    samples = None
+    if budget:
+        decoder = Decoder(model, engine, budget, context)
+        samples = SampleWriter(data.sample_prompts, decoder, tokenizer, config.seed, context.stop_requested)
     with Saver(
         config,
         ranks,
@@ -127,19 +142,23 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
         resolved=resolved,
     ) as saver:
         reporter = Reporter(config, saver.folder, is_main=ranks.is_main, start_step=start.step, total_steps=total_steps)
-        yield Run(config, context, loader, train_step, evaluator, saver, reporter, memory)
+        yield Run(config, context, loader, train_step, evaluator, saver, reporter, memory, samples)
 
 
 def make_loaders(
     config: Config, model: CausalLMPipe, data: PreparedData, layout: Layout
 ) -> tuple[PipelineDataLoader, dict[str, PipelineDataLoader]]:
     """The training loader, and each eval set's."""
+    loader = make_loader(config, model, data.train, config.micro_batches_per_step(layout.replicas))
+    return loader, make_eval_loaders(config, model, data.evals, layout)
+
+
+def make_eval_loaders(
+    config: Config, model: CausalLMPipe, evals: Mapping[str, RowSet], layout: Layout
+) -> dict[str, PipelineDataLoader]:
     # Without a backward pass nothing piles up, so a long stretch costs no memory and keeps all stages busy.
-    eval_stretch = (config.eval_gradient_accumulation_steps or 16 * layout.stages) * layout.replicas
-    return (
-        make_loader(config, model, data.train, config.micro_batches_per_step(layout.replicas)),
-        {name: make_loader(config, model, rows, eval_stretch) for name, rows in data.evals.items()},
-    )
+    stretch = (config.eval_gradient_accumulation_steps or 16 * layout.stages) * layout.replicas
+    return {name: make_loader(config, model, rows, stretch) for name, rows in evals.items()}
 
 
 def _eval_rows_fingerprint(data: PreparedData) -> str:
@@ -182,11 +201,6 @@ def _label_tokens(data: PreparedData) -> set[int]:
     """The stop tokens, and all that a few hundred rows from across the data train the model to write."""
     rows = (data.train[place] for place in range(0, len(data.train), max(1, len(data.train) // 256)))
     return {*data.stop_token_ids, *(token for row in rows for token in row.sequences[0].labels[1:].tolist())}
-
-
-def _find_hardware(config: Config, device: torch.device, ranks: Ranks) -> Hardware:
-    ranks_on_machine = 1 + max(ranks.gather(ranks.local_rank))
-    return Hardware.configured(ranks.gather(Device.of(device, ranks_on_machine)), config)
 
 
 def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, Any]:

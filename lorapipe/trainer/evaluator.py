@@ -10,7 +10,7 @@ from lorapipe.core.batch import Step
 from lorapipe.core.phases import phase
 from lorapipe.core.state import Metrics
 from lorapipe.dataloader import PipelineDataLoader
-from lorapipe.engine import Engine
+from lorapipe.engine import ForwardEngine
 from lorapipe.trainer.loss import StepLoss
 from lorapipe.trainer.metrics import MetricsReducer
 from lorapipe.trainer.reference_cache import Reference
@@ -23,18 +23,18 @@ COSTLY_SHARE = 0.15
 @dataclass(frozen=True)
 class Evaluator:
     config: Config
-    engine: Engine
+    engine: ForwardEngine
     loaders: dict[str, PipelineDataLoader]
     reference: Reference | None
     reducer: MetricsReducer
 
     def is_due_first(self) -> bool:
-        return bool(self.loaders) and self.config.eval_before_first_step
+        return self.config.eval_before_first_step
 
     def is_due(self, step: Step) -> bool:
+        """Even with no eval set, since `sample_prompts` are answered at the same steps."""
         every = self.config.eval_steps
-        is_periodic = every is not None and step.number % every == 0
-        return bool(self.loaders) and (is_periodic or (step.is_last and self.config.eval_after_last_step))
+        return (every is not None and step.number % every == 0) or (step.is_last and self.config.eval_after_last_step)
 
     def run(self) -> tuple[dict[str, Metrics], float]:
         """Each set's metrics, and the seconds that they took together."""

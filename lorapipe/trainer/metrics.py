@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorapipe.core.state import Histogram, Metrics
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.engine import Engine
+from lorapipe.engine import ForwardEngine
 from lorapipe.models.ops.head import CROSS_ENTROPY, ENTROPY, HIDDEN_NORM, TARGET_RANK
 from lorapipe.trainer.loss import STATISTICS, StepLoss
 
@@ -21,7 +21,7 @@ HISTOGRAM_BINS = 40
 
 @dataclass(frozen=True)
 class MetricsReducer:
-    engine: Engine
+    engine: ForwardEngine
     ranks: Ranks
     vocab_size: int
     quantiles: bool

@@ -18,7 +18,7 @@ from lorapipe.core.cache_folder import cache_folder
 from lorapipe.core.stages import Predictions
 from lorapipe.dataloader import PipelineDataLoader
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.engine import Engine
+from lorapipe.engine import ForwardEngine
 from lorapipe.models import CausalLMPipe
 from lorapipe.models.fingerprint import model_fingerprint
 from lorapipe.objectives import RowKind, SequenceScores
@@ -43,7 +43,7 @@ class Reference:
 def compute_reference(
     config: Config,
     model: CausalLMPipe,
-    engine: Engine,
+    engine: ForwardEngine,
     ranks: Ranks,
     steps: Iterable[Step],
     evals: Iterable[PipelineDataLoader],
@@ -89,7 +89,7 @@ def _missing(needed: Iterable[tuple[int | None, Step]], known: LogProbs) -> Iter
                 yield replace(micro_batch, rows=tuple(rows.values()), window=window)
 
 
-def _score(engine: Engine, micro_batches: Sequence[MicroBatch]) -> LogProbs:
+def _score(engine: ForwardEngine, micro_batches: Sequence[MicroBatch]) -> LogProbs:
     """Only the ranks that hold the head get any, each for its replica's share."""
     scored: LogProbs = {}
 

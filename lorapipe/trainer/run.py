@@ -12,6 +12,7 @@ from lorapipe.saver import Saver
 from lorapipe.saver.exports import BEST, FINAL
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.memory import MemoryWatch
+from lorapipe.trainer.samples import SampleWriter
 from lorapipe.trainer.step import TrainStep
 
 
@@ -27,11 +28,15 @@ class Run:
     saver: Saver
     reporter: Reporter
     memory: MemoryWatch
+    samples: SampleWriter | None = None
 
     def evaluate(self, step_number: int) -> None:
         results, seconds = self.evaluator.run()
-        self.reporter.evaluation(step_number, results, seconds)
-        self.saver.note_eval(step_number, {name: metrics.scalars["loss"] for name, metrics in results.items()})
+        if results:
+            self.reporter.evaluation(step_number, results, seconds)
+            self.saver.note_eval(step_number, {name: metrics.scalars["loss"] for name, metrics in results.items()})
+        if self.samples:
+            self.reporter.samples(step_number, self.samples.run(step_number))
 
 
 def train(run: Run) -> Summary:

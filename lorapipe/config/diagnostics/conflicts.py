@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import chain
 
 from lorapipe.config.findings import Findings, listed, show
 from lorapipe.config.schema import Config
@@ -13,19 +14,22 @@ Conflicts = Iterator[tuple[str, ...]]
 
 
 def check_conflicts(config: Config, world_size: int | None, findings: Findings) -> None:
-    for conflicts in (
-        _unavailable(config),
-        _layout(config, world_size),
-        _zero(config),
-        _quantization(config),
-        _trainable(config),
-        _targets(config),
-        _global_batch(config, world_size),
-        _recipe(config),
-        _datasets(config),
-    ):
-        for message, *keys in conflicts:
-            findings.mistake(message, *keys)
+    checks = [_layout(config, world_size), _quantization(config), _datasets(config)]
+    if config.trains:
+        checks += [_unavailable(config), _zero(config), _trainable(config), _targets(config)]
+        checks += [_global_batch(config, world_size), _recipe(config)]
+    for message, *keys in chain(*checks, _generating(config)):
+        findings.mistake(message, *keys)
+
+
+def _generating(config: Config) -> Conflicts:
+    if config.zero_stage < 3:
+        return
+    reason = "zero_stage = 3 keeps no layer whole on any GPU, so"
+    if not config.trains:
+        yield f"{reason} it only trains. Add --set zero_stage=0 --set pipeline_stages=auto.", "zero_stage"
+    elif config.sample_prompts:
+        yield f"{reason} it cannot answer sample_prompts. Remove them, or use pipeline_stages.", "sample_prompts"
 
 
 def _unavailable(config: Config) -> Conflicts:
@@ -51,7 +55,7 @@ def _layout(config: Config, world_size: int | None) -> Conflicts:
         )
     if layers is not None and config.pipeline_schedule == "dualpipev":
         yield "stage_layers gives each stage one chunk, and 'dualpipev' needs two. Remove one.", "pipeline_schedule"
-    for key in "sliding_window", "gpu_memory_gib", "layers_to_transform", "target_modules":
+    for key in "sliding_window", "gpu_memory_gib", "layers_to_transform", "target_modules", "sample_prompts":
         if config.lookup(key) == ():
             yield f"{key} is an empty list. Fill it, or remove it to get the default.", key
 

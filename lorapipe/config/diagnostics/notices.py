@@ -35,11 +35,12 @@ def adjust(config: Config, findings: Findings) -> Config:
 
 
 def give_notices(config: Config, findings: Findings) -> None:
-    for unused in _model(config), _quantization(config), _recipe(config), _data(config):
+    of_training = [_model(config), _quantization(config), _recipe(config), _data(config)] if config.trains else []
+    for unused in *of_training, _sampling(config):
         for reason, keys in unused:
             if given := [key for key in keys if config.is_given(key) and _asks_for_something(config, key)]:
                 findings.notice(f"{listed(given)} {'has' if len(given) == 1 else 'have'} no effect {reason}.")
-    if config.full_fine_tune and config.layers_to_transform:
+    if config.trains and config.full_fine_tune and config.layers_to_transform:
         findings.notice(
             "Of the decoder layers, only layers_to_transform train. qlora-pipe's full_fine_tune ignored it."
         )
@@ -101,6 +102,12 @@ def _recipe(config: Config) -> Unused:
         yield f"with rl.method = '{rl.method}'", [f"rl.{name}" for name in others]
 
 
+def _sampling(config: Config) -> Unused:
+    if config.sampling.temperature == 0:
+        filters = [f"sampling.{name}" for name in ("top_k", "min_p", "temperature_last")]
+        yield "with sampling.temperature = 0", filters + ["sampling.top_p"] * (config.sampling.top_p < 1)
+
+
 def _data(config: Config) -> Unused:
     if config.batch_size_tokens:
         yield "with batch_size_tokens", ["micro_batch_size_per_gpu"]
@@ -115,7 +122,8 @@ def _data(config: Config) -> Unused:
     # An Axolotl file may hold out rows of its own.
     may_split = any(entry.eval_size or entry.dataset_path.endswith((".yml", ".yaml")) for entry in config.datasets)
     if not config.eval_datasets and not may_split:
+        timing = ("eval_steps", "eval_before_first_step", "eval_after_last_step") if config.sample_prompts else ()
         yield (
             "without an eval set: give a dataset an eval_size, or add [[eval_datasets]]",
-            [key for key in Config.model_fields if key.startswith("eval_")],
+            [key for key in Config.model_fields if key.startswith("eval_") and key not in timing],
         )

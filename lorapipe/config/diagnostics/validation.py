@@ -24,12 +24,12 @@ _OTHER_NAMES = {
 """Other trainers' names for our values."""
 
 
-def validate(values: dict[str, Any], findings: Findings) -> Config:
+def validate(values: dict[str, Any], findings: Findings, schema: type[Config] = Config) -> Config:
     """Defaults or stand-ins take the place of bad values, whose keys `findings` then holds as unreadable."""
     values = _read(values, config_type(), "", findings)
     while True:
         try:
-            return Config.model_validate(values)
+            return schema.model_validate(values)
         except ValidationError as error:
             # A union fails once for each member, and a list fails again for each bad item.
             problems = {_key_of(problem, values): problem for problem in reversed(error.errors())}

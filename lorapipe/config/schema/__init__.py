@@ -1,7 +1,8 @@
 """The whole config: one flat table, put together from the areas."""
 
 from itertools import count
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from pydantic import ValidationInfo, field_validator
 
@@ -10,6 +11,7 @@ from lorapipe.config.schema.layout import LayoutKeys
 from lorapipe.config.schema.model import ContextKeys, ModelKeys, TrainableKeys
 from lorapipe.config.schema.recipe import LossKeys, RecipeKeys
 from lorapipe.config.schema.reporting import ReportingKeys
+from lorapipe.config.schema.sampling import SamplingKeys
 from lorapipe.config.schema.saving import SavingKeys
 from lorapipe.objectives import Objective
 from lorapipe.objectives.sft import SFT
@@ -25,9 +27,12 @@ class Config(
     LossKeys,
     ContextKeys,
     ReportingKeys,
+    SamplingKeys,
     SavingKeys,
 ):
     """A lorapipe run."""
+
+    trains: ClassVar[bool] = True
 
     @field_validator("datasets", "eval_datasets")
     @classmethod
@@ -86,3 +91,12 @@ class Config(
         parent, _, name = key.rpartition(".")
         table = self.lookup(parent) if parent else self
         return table is not None and name in table.model_fields_set
+
+
+class InferenceConfig(Config):
+    """Of a command that only runs the model: with `init_adapter` as it is, or else with no adapter."""
+
+    trains: ClassVar[bool] = False
+
+    datasets: tuple[DatasetEntry, ...] = ()
+    output_dir: Path = Path()

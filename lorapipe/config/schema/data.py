@@ -3,7 +3,7 @@
 from datetime import date
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from lorapipe.config.schema.table import OnResume, Table
 from lorapipe.errors import did_you_mean
@@ -17,6 +17,20 @@ COLUMN_KEYS = (
 )
 
 
+def _check_columns(columns: dict[str, str]) -> dict[str, str]:
+    for key, name in columns.items():
+        if key not in COLUMN_KEYS:
+            swapped = f" Did you mean {name} = {key!r}?" if name in COLUMN_KEYS else did_you_mean(key, COLUMN_KEYS)
+            raise ValueError(f"{key!r} is not one of {', '.join(COLUMN_KEYS)}.{swapped}")
+    names = [name.casefold() for key, name in columns.items() if key not in ("role", "content")]
+    if len(set(names)) < len(names):
+        raise ValueError("one column is named twice.")
+    return columns
+
+
+Columns = Annotated[dict[str, str], AfterValidator(_check_columns)]
+
+
 class DatasetEntry(Table):
     dataset_path: str = Field(min_length=1)
     """A file, a folder, a glob or a Hub dataset."""
@@ -28,7 +42,7 @@ class DatasetEntry(Table):
     """The longest row, in tokens. Default: 4,096, or the model's context if that is shorter; none if pretokenized."""
     eval_size: NonNegativeFloat = 0
     """The share of rows held out for eval, or from 1 up their number."""
-    columns: dict[str, str] = Field(default_factory=dict)
+    columns: Columns = Field(default_factory=dict)
     """Which column holds what, as in `{prompt = 'question', completion = 'answer'}`."""
     ignore_columns: tuple[str, ...] = ()
     """Columns and message fields that say nothing about training, as in `['source', 'messages[].rating']`."""
@@ -52,18 +66,6 @@ class DatasetEntry(Table):
     """What becomes of a row longer than `sequence_len`. Default: `drop` for `pretokenized` and `axolotl`, else cut."""
     on_bad_row: Literal["error", "skip"] = "error"
     """What becomes of a row that cannot be read. Skipped rows are counted."""
-
-    @field_validator("columns")
-    @classmethod
-    def _check_columns(cls, columns: dict[str, str]) -> dict[str, str]:
-        for key, name in columns.items():
-            if key not in COLUMN_KEYS:
-                swapped = f" Did you mean {name} = {key!r}?" if name in COLUMN_KEYS else did_you_mean(key, COLUMN_KEYS)
-                raise ValueError(f"{key!r} is not one of {', '.join(COLUMN_KEYS)}.{swapped}")
-        names = [name.casefold() for key, name in columns.items() if key not in ("role", "content")]
-        if len(set(names)) < len(names):
-            raise ValueError("one column is named twice.")
-        return columns
 
 
 class DataKeys(Table):

@@ -47,6 +47,7 @@ def resolve_paths(config: Config, findings: Findings) -> Config:
         "init_adapter": _find_folder,
         "resume_from_checkpoint": _find_folder,
         "chat_template": _find_template,
+        "sample_prompts": _find_prompts,
         "output_dir": _place_folder,
         "cache_dir": _place_folder,
     }
@@ -112,6 +113,13 @@ def _find_folder(typed: str, folders: Sequence[Path]) -> str:
     if not any(path.is_dir() for path in existing):
         raise UserError("this is a file. Give the folder that holds it.")
     return str(next(path for path in existing if path.is_dir()))
+
+
+def _find_prompts(typed: str, folders: Sequence[Path]) -> str:
+    try:
+        return find_data(typed, folders)
+    except UserError as error:
+        raise UserError(f"{error} One string is a file's name; questions go in a list.") from None
 
 
 def _find_template(typed: str, folders: Sequence[Path]) -> str:

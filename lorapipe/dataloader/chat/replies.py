@@ -25,6 +25,18 @@ _INSETS = (0, 24)
 def render_conversation(grammar: Grammar, conversation: Conversation) -> Rendered:
     if templated := render_templated(grammar, conversation):
         return templated
+    return _Layout(grammar, _as_the_template_takes(grammar, conversation), conversation.tools).find(conversation)
+
+
+def render_prompt(grammar: Grammar, conversation: Conversation) -> str:
+    """All that the model is given before it writes the next reply."""
+    answered = Conversation([*conversation.messages, {"role": "assistant", "content": ""}], conversation.tools, (1,))
+    if templated := render_templated(grammar, answered):
+        return templated.text[: templated.replies[0].start]
+    return grammar.render(_as_the_template_takes(grammar, conversation), conversation.tools, prompt=True)
+
+
+def _as_the_template_takes(grammar: Grammar, conversation: Conversation) -> list[Message]:
     messages, tools = list(conversation.messages), conversation.tools
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
@@ -36,7 +48,7 @@ def render_conversation(grammar: Grammar, conversation: Conversation) -> Rendere
         messages = grammar.adapt_calls(messages)
     if tools and not grammar.writes_tools and not _describes(messages[0], tools):
         raise UserError(f"the row defines tools, and the chat template leaves them out. {USE_A_TOOL_TEMPLATE}")
-    return _Layout(grammar, messages, tools).find(conversation)
+    return messages
 
 
 def _describes(message: Message, tools: list[dict[str, Any]]) -> bool:

@@ -32,6 +32,9 @@ class ConversationReader:
         history, prompt = self._take_history(fields), self._take_prompt(fields, prompt_key)
         return self._conversations(fields, history + as_prompt(prompt) + self._take_reply(fields, reply_key))[0]
 
+    def take_question(self, fields: Fields, key: str) -> Conversation:
+        return self._conversations(fields, self._take_history(fields) + self._take_prompt(fields, key))[0]
+
     def take_pair(self, fields: Fields) -> Example:
         if isinstance(request := fields.peek("input"), dict) and "messages" in request:  # OpenAI's preference files
             fields.unwrap("input")

@@ -34,17 +34,7 @@ class RowFormatReader:
         """The name of the row's format, and what it holds: nothing, if it is flagged as not to be trained."""
         if isinstance(row, Document):
             return "text", (row,)
-        if isinstance(row, list) and row and isinstance(row[0], dict):
-            row = {"messages": row}
-        elif isinstance(row, str) and self._source.dataset_type in ("doclist", "textfile"):
-            row = {"text": row}
-        elif not isinstance(row, dict):
-            raise BadRowError(f"a row must be an object with named columns, and is {excerpt(row)}")
-        names = tuple(name for name, value in row.items() if value is not None)
-        if names not in self._matches:
-            self._matches[names] = self._table.match(row)
-        row_format, columns = self._matches[names]
-        fields = Fields(row, dict(columns), "", self._ledger)
+        row_format, fields = self._open(row)
         example = self._take(row_format, fields)
         if isinstance(example[0], Conversation):
             self._variables.update(example[0].variables)
@@ -57,6 +47,10 @@ class RowFormatReader:
             fields.report_unread()
         return row_format, example
 
+    def read_prompt(self, row: Any) -> Document | Completion | Conversation | Tokens:
+        """Whatever the row's flags say of training on it. Of a pair, the chosen side."""
+        return self._take(*self._open(row))[0]
+
     def unread(self, template_reads: Callable[[str], bool]) -> list[str]:
         """The columns and fields of the rows so far that made no difference to their tokens."""
         unread = {PREFIX + name for name in self._messages.passed_on if not template_reads(name.casefold())}
@@ -64,6 +58,19 @@ class RowFormatReader:
         if "chat_template_kwargs" not in self._ledger.ignored:
             unread.update(f"chat_template_kwargs.{name}" for name in variables)
         return sorted(self._ledger.unread | unread)
+
+    def _open(self, row: Any) -> tuple[str, Fields]:
+        if isinstance(row, list) and row and isinstance(row[0], dict):
+            row = {"messages": row}
+        elif isinstance(row, str) and self._source.dataset_type in ("doclist", "textfile"):
+            row = {"text": row}
+        elif not isinstance(row, dict):
+            raise BadRowError(f"a row must be an object with named columns, and is {excerpt(row)}")
+        names = tuple(name for name, value in row.items() if value is not None)
+        if names not in self._matches:
+            self._matches[names] = self._table.match(row)
+        row_format, columns = self._matches[names]
+        return row_format, Fields(row, dict(columns), "", self._ledger)
 
     def _take(self, row_format: str, fields: Fields) -> Example:
         match row_format:
@@ -75,6 +82,8 @@ class RowFormatReader:
                 return self._conversations.take_scored_pair(fields)
             case "text":
                 return (Document(as_text(fields.take("text"), "'text'")),)
+            case "prompt" | "instruction":
+                return (self._conversations.take_question(fields, row_format),)
             case "messages":
                 return (self._conversations.take_messages(fields),)
             case "alpaca" if self._source.dataset_type == "alpaca":

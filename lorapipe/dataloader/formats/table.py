@@ -67,6 +67,10 @@ _LOOSE = (
     Format("prompt and completion", {"prompt": ("input",), "completion": REPLY_NAMES}),
     Format("messages", {"messages": _CONVERSATION_NAMES[1:]}),
 )
+PROMPTS = "prompts"
+"""The type of a source whose rows need no reply."""
+_BARE = (_exactly("prompt", "prompt"), _exactly("instruction", "instruction"))
+_LOOSE_BARE = (Format("prompt", {"prompt": PROMPT_NAMES[:-1]}), Format("prompt", {"prompt": ("input",)}))
 _FORMATS_OF_TYPE = {
     "pretokenized": ("pretokenized",),
     "preference": ("preference", "scored pair"),
@@ -91,6 +95,10 @@ class FormatTable:
             usual, key=lambda each: not (each.needs.keys() <= asked or asked & {*each.needs} - {"prompt"})
         )
         self._formats = self._usual + (loose if source.dataset_type != "alpaca" else [])
+        if source.dataset_type == PROMPTS:
+            self._usual = [*_BARE[:1], *self._usual]
+            formats = [*self._formats, *_BARE, *_LOOSE_BARE]
+            self._formats = sorted(formats, key=lambda each: each.name == "text" and "text" not in asked)
 
     def is_header(self, names: Sequence[str]) -> bool:
         present = {self._key(name) for name in names}
@@ -111,7 +119,9 @@ class FormatTable:
                     candidates = " or ".join(repr(columns[name]) for name in names)
                     raise BadRowError(f"{candidates} could be the {key}. Say which, as in columns = {{{key} = '...'}}")
                 columns[key] = columns.pop(key if key in names else names[0])
-            if each in _LOOSE and (material := [columns[key] for key in _PROMPT_MATERIAL if key in columns]):
+            if each in (*_LOOSE, *_LOOSE_BARE) and (
+                material := [columns[key] for key in _PROMPT_MATERIAL if key in columns]
+            ):
                 raise BadRowError(
                     f"the column {material[0]!r} may belong in the prompt. "
                     f"Set columns = {{input = {material[0]!r}}} if it does, or else ignore_columns = {material}"
@@ -153,6 +163,7 @@ class FormatTable:
         known = "; ".join(" + ".join(sorted(each.needs)) for each in self._usual)
         keys = {"text": ["text"], "preference": ["prompt", "chosen", "rejected"], "pretokenized": ["input_ids"]}
         wanted = keys.get(self._usual[0].name) if self._source.dataset_type else None
+        wanted = ["prompt"] if self._source.dataset_type == PROMPTS else wanted
         wanted = wanted or (["prompt", "completion"] if len(row) > 1 else ["text"])
         mapping = ", ".join(f"{key} = '...'" for key in wanted)
         return (

@@ -129,7 +129,7 @@ class Encoder:
             report.dropped["bad rows, skipped"] += 1
             report.skipped.append(message)
 
-    def _grammar(self, variables: Mapping[str, Any]) -> Grammar:
+    def grammar(self, variables: Mapping[str, Any]) -> Grammar:
         """A variable such as `enable_thinking` changes what the template writes around a reply."""
         key = json.dumps(variables, default=str) if variables else ""
         if key not in self._grammars:
@@ -151,7 +151,7 @@ class Encoder:
     def _render(self, part: Document | Completion | Conversation | Tokens) -> Rendered | None:
         match part:
             case Conversation():
-                rendered = render_conversation(self._grammar(part.variables), part)
+                rendered = render_conversation(self.grammar(part.variables), part)
             case Completion(prompt, completion):
                 stop = self.tokenizer.eos_token or ""
                 text = prompt + completion.removesuffix(stop) + stop
@@ -176,20 +176,20 @@ class Encoder:
             ids = ids[len(self.text_prefix) :]
         if document.ends and (stop := self.tokenizer.eos_token_id) is not None and ids[-1:].tolist() != [stop]:
             ids = np.append(ids, stop)
-        return [self._known(ids, "the token id")]
+        return [self.known(ids, "the token id")]
 
     def _label(self, part: Any, rendered: Rendered | None, tokens: Tokenized | None) -> _Sequence:
         if rendered is None or tokens is None:
-            given_ids = self._known(part.input_ids, "the token id")
+            given_ids = self.known(part.input_ids, "the token id")
             if part.labels is part.input_ids:
                 return _Sequence(given_ids, given_ids)
             # A label that equals its id is known to be in the vocabulary.
             differing = part.labels[(part.labels != IGNORED) & (part.labels != part.input_ids)]
-            self._known(differing, "the label")
+            self.known(differing, "the label")
             return _Sequence(given_ids, part.labels.astype(np.int32), has_other_labels=bool(len(differing)))
         prefix = self.text_prefix if isinstance(part, Completion) else []
         prefix = [] if tokens.ids[: len(prefix)] == prefix else prefix
-        input_ids = self._known(np.array(prefix + tokens.ids, np.int64), "the token id")
+        input_ids = self.known(np.array(prefix + tokens.ids, np.int64), "the token id")
         labels = input_ids.copy() if self.source.train_on == "all" else np.full_like(input_ids, IGNORED)
         own_ids, own_labels = input_ids[len(prefix) :], labels[len(prefix) :]
         replies = [(tokens.covering(reply.start, reply.end), reply.stop) for reply in rendered.replies]
@@ -200,7 +200,7 @@ class Encoder:
         shift = len(prefix)
         return _Sequence(input_ids, labels, [(at.start + shift, at.stop + shift, stop) for at, stop in replies])
 
-    def _known(self, ids: NDArray[np.int64], what: str) -> Ids:
+    def known(self, ids: NDArray[np.int64], what: str) -> Ids:
         vocabulary = self.rules.limits.vocabulary
         if len(ids) and ids.view(np.uint64).max() >= vocabulary:
             raise BadRowError(outside_vocabulary(what, ids[(ids < 0) | (ids >= vocabulary)][0], vocabulary))

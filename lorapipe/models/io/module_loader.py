@@ -1,8 +1,8 @@
 """Giving one part of the skeleton its weights: read, quantized and placed one matrix at a time."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
@@ -30,6 +30,8 @@ from lorapipe.models.quantization.quantizer import Quantizer
 from lorapipe.models.quantization.stack import SplitStack, WeightList, WeightStack, stack_weights
 from lorapipe.models.skeleton import Part, Skeleton, is_experts, is_transposed, projections_of
 
+T = TypeVar("T")
+
 _IN_MLP = re.compile(r"\.(\w*mlps?|feed_forward|ffn|block_sparse_moe|shared_experts?|fc[12]|mixer\.(up|down)_proj)\.")
 
 
@@ -56,6 +58,7 @@ class ModuleLoader:
         self._matrices = MatrixLoader(source, quantizer, device, dtype)
         self._adapter_weights = AdapterWeights(config.init_adapter, config.seed)
         self._placed: dict[tuple[Tensor, torch.device], nn.Parameter] = {}
+        self._frozen: dict[Hashable, tuple[Any, list[HostWeight]]] = {}
         self._host_weights: list[HostWeight] = []
         self._tables_on_host = False
         self.prefetcher = Prefetcher(device)
@@ -66,6 +69,10 @@ class ModuleLoader:
         for tensor, name in self._origins.items():
             if self._is_quantizable(tensor):
                 quantizer.check(name.removesuffix(".weight"), tensor.shape[-2:])
+
+    def share_frozen_weights(self, other: "ModuleLoader") -> None:
+        """With the loader of the same model under another adapter, before this one has loaded anything."""
+        self._frozen, self.prefetcher = other._frozen, other.prefetcher
 
     def load(self, part: Part, *, tables_on_host: bool) -> tuple[Any, list[HostWeight]]:
         """A layer or part of the skeleton, ready to run, and those of its matrices that are offloaded."""
@@ -78,7 +85,7 @@ class ModuleLoader:
         if is_experts(base) and all(self._is_quantizable(getattr(base, name)) for name in projections_of(base)):
             return self._load_experts(module, base)
         if isinstance(module, nn.Linear | Conv1D) and self._is_quantizable(module.weight):
-            if stored := self._load_matrix(module.weight):
+            if stored := self._once(module.weight, self._load_matrix):
                 bias = None if module.bias is None else self._place(module.bias, device)
                 return FrozenLinear(stored, bias, is_transposed=is_transposed(module))
         elif self._tables_on_host and is_large_table(module, self._vocab_size) and not module.weight.requires_grad:
@@ -109,6 +116,14 @@ class ModuleLoader:
     def _is_quantizable(self, tensor: Tensor) -> bool:
         return self._origins.get(tensor) in self._quantizable and not tensor.requires_grad
 
+    def _once(self, blank: Tensor, load: Callable[..., T], *arguments: Hashable) -> T:
+        """A frozen weight, unless a loader that shares them has it already."""
+        key, start = (self._origins[blank], blank.shape, load.__name__, arguments), len(self._host_weights)
+        if key not in self._frozen:
+            self._frozen[key] = load(blank, *arguments), self._host_weights[start:]
+        loaded, self._host_weights[start:] = self._frozen[key]
+        return loaded
+
     def _load_matrix(self, blank: Tensor) -> FrozenWeight | None:
         name = self._origins[blank]
         is_offloaded = self._offload is True and _IN_MLP.search(name) is not None
@@ -131,7 +146,7 @@ class ModuleLoader:
             wrapped = wrapped.base_layer
         up, down = (
             ExpertProjection(
-                self._load_expert_matrices(getattr(base, name), is_transposed(base)),
+                self._once(getattr(base, name), self._load_expert_matrices, is_transposed(base)),
                 self._place(getattr(base, f"{name}_bias"), self._device) if getattr(base, "has_bias", False) else None,
                 adapters.get(name),
             )
@@ -160,12 +175,16 @@ class ModuleLoader:
     def _place(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
         """Tied weights that meet on one device stay one tensor."""
         if (parameter, device) not in self._placed:
-            dtype = self._trained_dtype if parameter.requires_grad else parameter.dtype
-            value = self._first_value(parameter).to(device, dtype, copy=True)
-            placed = self._placed[parameter, device] = nn.Parameter(value, requires_grad=parameter.requires_grad)
+            is_frozen = parameter in self._origins and not parameter.requires_grad
+            placed = self._once(parameter, self._copy_to, device) if is_frozen else self._copy_to(parameter, device)
+            self._placed[parameter, device] = placed
             if parameter.requires_grad:
                 self.trained[self._names[parameter]] = placed
         return self._placed[parameter, device]
+
+    def _copy_to(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
+        dtype = self._trained_dtype if parameter.requires_grad else parameter.dtype
+        return nn.Parameter(self._first_value(parameter).to(device, dtype, copy=True), parameter.requires_grad)
 
     def _first_value(self, parameter: Tensor) -> Tensor:
         name = self._names.get(parameter, "")

@@ -40,13 +40,17 @@ def mark_trainable(config: Config, skeleton: Skeleton, targets: Targets, adapter
     origins: dict[Tensor, str] = {parameter: name for name, parameter in skeleton.model.named_parameters()}
     for name, module in skeleton.model.named_modules():
         origins |= {buffer: f"{name}.{leaf}".removeprefix(".") for leaf, buffer in stored_buffers(module)}
+    if not config.trains and not config.init_adapter:
+        skeleton.model.requires_grad_(False)
+        return Trainable({}, origins, None)
     if config.full_fine_tune:
         return Trainable(_pick_own_weights(config, skeleton), origins, None)
     lora_config = lora_config_for(config, skeleton, targets)
     dropout = config.lora_dropout if config.objective.allows_dropout else 0.0
     parameters = add_adapters(skeleton, lora_config, adapter, dropout)
     targets.check_adapted(skeleton)
-    warn_of_serving_limits(lora_config, skeleton)
+    if config.trains:
+        warn_of_serving_limits(lora_config, skeleton)
     exported = exported_lora_config(lora_config, skeleton, adapter)
     copies = _unwrap_whole_modules(skeleton, adapter, origins)
     buffers = tuple(name for tensor, name in copies.items() if not isinstance(tensor, nn.Parameter))

@@ -39,7 +39,7 @@ _SCALING_KEYS = {
 
 def apply_context_keys(text_config: PreTrainedConfig, keys: ContextKeys) -> None:
     """Write the config's rope and window into the model's, in the form that Transformers reads."""
-    parameters = _global_rope_parameters(text_config)
+    parameters = global_rope_parameters(text_config)
     if (keys.rope_theta or keys.rope_scaling) and "rope_type" not in parameters:
         raise UserError(
             f"rope_theta and [rope_scaling] do not apply: a {text_config.model_type} model has no rotary positions "
@@ -71,7 +71,7 @@ def apply_context_keys(text_config: PreTrainedConfig, keys: ContextKeys) -> None
         text_config.max_position_embeddings = keys.max_position_embeddings
 
 
-def _global_rope_parameters(text_config: PreTrainedConfig) -> dict[str, Any]:
+def global_rope_parameters(text_config: PreTrainedConfig) -> dict[str, Any]:
     """Where each layer type has its own, those of the layers that see the whole row: the others never reach far."""
     parameters = getattr(text_config, "rope_parameters", None) or {}
     return parameters.get("full_attention") or parameters
@@ -83,7 +83,7 @@ class Rope:
 
     def __init__(self, skeleton: Skeleton, *, is_dynamic_yarn: bool = False) -> None:
         self._config, self._is_dynamic_yarn = skeleton.decoder.config, is_dynamic_yarn
-        self._parameters = _global_rope_parameters(self._config)
+        self._parameters = global_rope_parameters(self._config)
         self._name = f"{skeleton.decoder_name}.rotary_emb"
         self._rotary: Any = getattr(skeleton.decoder, "rotary_emb", None)
         self._is_dynamic = is_dynamic_yarn or self._parameters.get("rope_type") in ("dynamic", "longrope")
@@ -97,6 +97,12 @@ class Rope:
         if self._parameters["rope_type"] == "dynamic":
             return length <= self._config.max_position_embeddings
         return length <= self._parameters["original_max_position_embeddings"]
+
+    @property
+    def restart_length(self) -> int | None:
+        """A growing row of this length gets other frequencies all at once, so its cached keys are of no more use."""
+        is_longrope = self._parameters.get("rope_type") == "longrope"
+        return self._parameters["original_max_position_embeddings"] + 1 if is_longrope else None
 
     def stand_in(self, batch: TokenBatch) -> dict[str, Part]:
         """The part to put in place of the model's rotary module for this batch, if one is needed."""
@@ -120,6 +126,6 @@ class Rope:
         if not self._is_dynamic_yarn:
             return self._config
         config = copy.deepcopy(self._config)
-        parameters = _global_rope_parameters(config)
+        parameters = global_rope_parameters(config)
         parameters["factor"] = max(1.0, length / parameters["original_max_position_embeddings"])
         return config

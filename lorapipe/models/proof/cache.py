@@ -5,36 +5,37 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import transformers
 from pydantic import TypeAdapter
 from transformers import PreTrainedConfig
 
-from lorapipe.models.features import Proof
+T = TypeVar("T")
 
-_AS_JSON = TypeAdapter(Proof)
-_IN_THIS_PROCESS: dict[object, Proof] = {}
+_IN_THIS_PROCESS: dict[object, Any] = {}
 
 
 def cached_proof(
-    model_config: PreTrainedConfig, pipe_facts: object, folder: Path | None, prove: Callable[[], Proof]
-) -> Proof:
+    kind: type[T], model_config: PreTrainedConfig, pipe_facts: object, folder: Path | None, prove: Callable[[], T]
+) -> T:
     """`pipe_facts` is what the pipe class adds to the proof. With no folder, nothing is kept on disk."""
     settings = {key: value for key, value in model_config.to_dict().items() if key != "_name_or_path"}
-    key = type(model_config), repr(settings), pipe_facts
+    key = kind, type(model_config), repr(settings), pipe_facts
     if key not in _IN_THIS_PROCESS:
-        _IN_THIS_PROCESS[key] = _from_disk(folder / f"{_digest(model_config, key)}.json", prove) if folder else prove()
+        path = folder and folder / f"{_digest(model_config, key)}.json"
+        _IN_THIS_PROCESS[key] = _from_disk(path, TypeAdapter(kind), prove) if path else prove()
     return _IN_THIS_PROCESS[key]
 
 
-def _from_disk(path: Path, prove: Callable[[], Proof]) -> Proof:
+def _from_disk(path: Path, as_json: TypeAdapter[T], prove: Callable[[], T]) -> T:
     with suppress(OSError, ValueError):
-        return _AS_JSON.validate_json(path.read_bytes())
+        return as_json.validate_json(path.read_bytes())
     proof = prove()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_AS_JSON.dump_json(proof))
+        path.write_bytes(as_json.dump_json(proof))
     return proof
 
 

@@ -33,7 +33,7 @@ Changes = list[dict[str, Any]]
 def prove(model_config: PreTrainedConfig, specialize_layer: Callable[[nn.Module], None], *, can_pack: bool) -> Proof:
     """Raises `UnsupportedModelError`."""
     attempt = partial(_prove, model_config, specialize_layer, can_pack)
-    with _undisturbed():
+    with undisturbed():
         try:
             return attempt(is_shrunk=True)
         except UnsupportedModelError as refusal:
@@ -54,7 +54,9 @@ def _prove(
     with _refusing("Transformers cannot build it"):
         probe = make_probe(torch.float32)
     with _refusing("its forward does not run layer by layer"):
-        proof = Proof(trace_wiring(probe.skeleton, probe.run_layer), (), Features(), layer_kinds=probe.kinds)
+        proof = Proof(
+            trace_wiring(probe.skeleton, probe.run_layer), (), Features(), layer_kinds=probe.kinds, is_shrunk=is_shrunk
+        )
     try:
         with _refusing("its masks cannot be traced"):
             proof = replace(proof, masks=trace_masks(probe.skeleton, proof.wiring))
@@ -161,7 +163,7 @@ def _refusing(reason: str) -> Iterator[None]:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """Leaves the random numbers as they were. What the libraries say of the probe is not about the run."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,26 +10,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, Row, TokenSequence
-from lorapipe.core.stages import Activations
 from lorapipe.core.token_batch import collate
-from lorapipe.models.assembly import Assembly
-from lorapipe.models.circuit import Circuit
 from lorapipe.models.features import Features, Proof
-from lorapipe.models.layers import EmbeddingPipe
 from lorapipe.models.ops.attention import SpanAttention
-from lorapipe.models.ops.experts import ExpertProjection, Experts
-from lorapipe.models.ops.fused import GatedMlp
-from lorapipe.models.ops.rope import Rope
-from lorapipe.models.ops.tables import HostTable, is_large_table
+from lorapipe.models.proof.layers import CPU, pipeline_of
 from lorapipe.models.proof.probe import VOCAB_SIZE, Probe
-from lorapipe.models.skeleton import Part, UnsupportedModelError, is_experts, is_transposed, projections_of
-from lorapipe.models.views import deep_view
+from lorapipe.models.skeleton import UnsupportedModelError
 from lorapipe.models.wiring.calls import Call, leaf_at
 from lorapipe.models.wiring.tracing import first_ordinary_id
-from lorapipe.models.wiring.trunk import is_logit_transform, stand_ins
+from lorapipe.models.wiring.trunk import is_logit_transform
 
 TOLERANCE = 1e-4
-CPU = torch.device("cpu")
 _PROMPT = 4
 """Tokens at the start of each row that are not trained."""
 
@@ -93,47 +83,20 @@ class Trials:
         return outputs | self._loss_results(torch.cat([log_probs for _, log_probs in rows]))
 
     def _run_pipeline(self, features: Features) -> Results:
-        probe, skeleton, wiring = self.probe, self.probe.skeleton, self.proof.wiring
-        circuit = Circuit(skeleton, replace(self.proof, features=features), Rope(skeleton), CPU)
-        gated_mlp = partial(GatedMlp, fused_swiglu=None, has_dropout=False)
-        assembly = Assembly(skeleton, circuit, features, self.specialize_layer, lambda logits: logits, gated_mlp)
+        proof = replace(self.proof, features=features)
+        circuit, (embedding, *layers, head) = pipeline_of(self.probe, proof, self.specialize_layer)
         rows = tuple(Row("", index, (sequence,)) for index, sequence in enumerate(self._sequences))
         batch = collate(MicroBatch(rows), CPU, packed=features.packing, share_prefixes=features.shared_prefixes)
-        parts = {name: self._load(part, features) for name, part in skeleton.parts().items() if name in wiring.parts}
-        repeats = stand_ins(list(skeleton.layers), probe.run_layer)
 
-        activations: Activations = EmbeddingPipe({name: parts[name] for name in wiring.embedding_parts}, circuit)(
-            (), batch
-        )
-        hidden = {}
-        for index, stock in enumerate(skeleton.layers):
-            if probe.is_sampled(index):
-                layer = self._load(stock, features)
-                layer.register_forward_hook(lambda _, __, result, index=index: probe.remember(index, result))
-                pipe = assembly.decoder_layer(index, layer)
+        activations, hidden = embedding((), batch), {}
+        for index, layer in enumerate(layers):
+            if self.probe.is_sampled(index):
                 # Arguments of its own, as on a stage of its own: a layer must not lean on what another left in them.
                 with_arguments = circuit.with_layer_arguments(batch, SpanAttention())
-            else:
-                pipe = replace(assembly, features=Features(), specialize_layer=lambda _: None).decoder_layer(
-                    index, repeats[index]
-                )
             with _RefuseCounting(batch.input_ids.shape[1] if features.packing else None):
-                activations = pipe(activations, with_arguments)
+                activations = layer(activations, with_arguments)
             hidden[index] = activations[0]
-        head = assembly.head({name: parts[name] for name in (*wiring.final_parts, *wiring.head_parts)})
         return self._layer_outputs(hidden, batch.predictors) | self._loss_results(head(activations, batch).log_probs)
-
-    def _load(self, part: Part, features: Features) -> Any:
-        """As the run's loader would, but with no copy of any weight."""
-        if isinstance(part, Tensor):
-            return part
-        holder = nn.Sequential(deep_view(part))
-        for name, module in list(holder.named_modules()):
-            if features.experts and is_experts(module):
-                holder.set_submodule(name, _plain_experts(module))
-            elif features.host_tables and is_large_table(module, self.probe.skeleton.decoder.config.vocab_size):
-                holder.set_submodule(name, HostTable(module))
-        return holder[0]
 
     def _layer_outputs(self, hidden: Mapping[int, Tensor], predictors: Tensor) -> Results:
         wiring, outputs = self.proof.wiring, {}
@@ -163,15 +126,6 @@ class _RefuseCounting(TorchFunctionMode):
         if function is torch.arange and len(result) == self._tokens:
             raise MismatchError("its layers count positions themselves")
         return result
-
-
-def _plain_experts(stock: Any) -> Experts:
-    up, down = [
-        ExpertProjection(stack.mT if is_transposed(stock) else stack, getattr(stock, f"{name}_bias", None), None)
-        for name in projections_of(stock)
-        for stack in [getattr(stock, name)]
-    ]
-    return Experts(stock, up, down)
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:

@@ -39,9 +39,9 @@ class Trunk:
                 setattr(module, leaf, nn.Parameter(self._blank(tensor.shape, tensor.dtype), requires_grad=False))
 
     def run(self, inputs: Mapping[str, Tensor], parts: Mapping[str, Part], stand_in: StandIn) -> Any:
-        """The decoder's output for `input_ids`, and for `position_ids` if they are given."""
+        """The decoder's output for `input_ids`, and for `position_ids`, a mask and a cache if they are given."""
         model = with_replaced(self._model, {**parts, self._layers_name: stand_ins(self._layers, stand_in)})
-        return model.get_submodule(self._decoder_name)(**inputs, use_cache=False, return_dict=True)
+        return model.get_submodule(self._decoder_name)(**{"use_cache": False, **inputs}, return_dict=True)
 
     def calls(self, wiring: Wiring, inputs: Mapping[str, Tensor], parts: Mapping[str, Part], count: int) -> list[Call]:
         """The arguments of the first `count` layers. Any that come from another layer are blank."""

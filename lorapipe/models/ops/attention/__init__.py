@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from lorapipe.core.token_batch import Spans
+from lorapipe.models.ops.attention.cached import cached_attention
 from lorapipe.models.ops.attention.kernels import SpanAttention
 from lorapipe.models.ops.attention.scoring import Scoring
 
 IMPLEMENTATION = "lorapipe"
-_HARMLESS = {"position_ids", "position_embeddings", "sliding_window", "is_causal", "return_dict"}
+_HARMLESS = {"position_ids", "position_embeddings", "sliding_window", "is_causal", "return_dict", "use_cache"}
 """Arguments that say nothing that the mask, the queries and the keys do not."""
 
 
@@ -27,6 +28,8 @@ class SpanMask:
     spans: Spans
     window: int | None
     attention: SpanAttention
+    cached: Tensor | None = None
+    """[rows, tokens so far], when each row has one new token: those that are not padding."""
 
 
 def ignored_arguments(others: Mapping[str, Any]) -> list[str]:
@@ -51,9 +54,12 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, tokens, head size], and returns [rows, tokens, heads, head size]."""
     unknown = ignored_arguments(others)
-    if unknown or not isinstance(attention_mask, SpanMask) or key.shape[2] != query.shape[2]:
+    is_ours = isinstance(attention_mask, SpanMask)
+    if unknown or not is_ours or (attention_mask.cached is None and key.shape[2] != query.shape[2]):
         raise NotImplementedError(f"lorapipe's attention has no {', '.join(unknown) or 'such mask'}")
     scoring = Scoring(scaling or query.shape[3] ** -0.5, attention_mask.window, softcap, s_aux, dropout)
+    if attention_mask.cached is not None:
+        return cached_attention(query, key, value, attention_mask.cached, scoring), None
     value_size = value.shape[3]
     if value_size < query.shape[3]:  # As in latent attention. The fused kernels take one size.
         value = F.pad(value, (0, query.shape[3] - value_size))

@@ -1,0 +1,101 @@
+"""Opening and loading one model under several adapters. All here is collective."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lorapipe.config import Config
+from lorapipe.core.layout import Layout
+from lorapipe.core.phases import phase
+from lorapipe.core.prompt import Prompt
+from lorapipe.distributed.context import RankContext
+from lorapipe.distributed.links import BEFORE_TRAINING, check_links
+from lorapipe.engine import InferenceEngine, start_device
+from lorapipe.errors import UserError
+from lorapipe.generation import Decoder, prove_decoding
+from lorapipe.inference.adapters import check_base, with_adapter
+from lorapipe.models import CausalLMPipe, check_model, open_model
+from lorapipe.planner import Hardware
+from lorapipe.planner.inference import plan_inference
+from lorapipe.trainer.build import pin_model
+
+logger = logging.getLogger(__name__)
+
+
+def prepare_configs(config: Config, adapters: Sequence[Path | None], context: RankContext) -> tuple[list[Config], Any]:
+    """A config for each adapter, where None stands for the base model; and the tokenizer."""
+    logger.info("Checking %s.", config.model)
+    for adapter in filter(None, adapters):
+        context.ranks.run_on_rank0(partial(check_base, config, adapter))
+    config, tokenizer = pin_model(config, context.ranks)
+    with context.ranks.sync_errors():
+        return [with_adapter(config, adapter, tokenizer) for adapter in adapters], tokenizer
+
+
+@dataclass(frozen=True)
+class OpenModels:
+    """One for each config. No weight is loaded yet, and the frozen ones will be loaded once for all."""
+
+    models: list[CausalLMPipe]
+    hardware: Hardware
+    context: RankContext
+
+    @classmethod
+    def of(cls, configs: Sequence[Config], tokenizer: Any, longest_sequence: int, context: RankContext) -> "OpenModels":
+        ranks, models = context.ranks, list[CausalLMPipe]()
+        with phase("Checking the devices and their kernels"):
+            device = start_device()
+            hardware = Hardware.of_ranks(configs[0], device, ranks)
+            check_links(context, device, BEFORE_TRAINING)
+            open_with = partial(
+                open_model,
+                device=device,
+                tokenizer_size=len(tokenizer),
+                longest_sequence=longest_sequence,
+                proof=ranks.run_on_rank0(lambda: check_model(configs[0])),
+                capabilities=hardware.capabilities,
+            )
+            with ranks.sync_errors():
+                for config in configs:
+                    try:
+                        models.append(open_with(config, fast_paths=models[0].fast_paths if models else None))
+                    except UserError as error:
+                        raise UserError(str(error).removeprefix("init_adapter: ")) from error
+                    models[-1].loader.share_frozen_weights(models[0].loader)
+        return cls(models, hardware, context)
+
+    def plan(self, cache_bytes: Callable[[Sequence[int], int], float] = lambda *_: 0) -> Layout:
+        return self.context.ranks.run_on_rank0(lambda: plan_inference(self.models, self.hardware, cache_bytes))
+
+    def load(self, layout: Layout) -> list[InferenceEngine]:
+        model, context = self.models[0], self.context
+        logger.info(
+            "Loading %s in %s%s on %s: layers %s by stage, %d replica%s.",
+            model.config.model,
+            str(model.dtype).removeprefix("torch."),
+            ", quantized," * model.quantization.is_on,
+            model.device.type.upper(),
+            " + ".join(map(str, layout.stage_layers)),
+            layout.replicas,
+            "s" * (layout.replicas > 1),
+        )
+        stages = self.hardware.stages_of_ranks(layout.stages, model.config.use_column_major_topology)
+        context.name_stage(stages[context.ranks.rank])
+        return [InferenceEngine(model, layout, stages, context.ranks, context.progress) for model in self.models]
+
+
+def load_decoders(
+    configs: Sequence[Config], tokenizer: Any, prompts: Sequence[Prompt], context: RankContext
+) -> list[Decoder]:
+    """With room for these prompts."""
+    tokens = max(prompt.total_tokens for prompt in prompts)
+    opened = OpenModels.of(configs, tokenizer, tokens, context)
+    budget = prove_decoding(opened.models[0], context.ranks)
+    layout = opened.plan(lambda layers, stages: budget.peak_bytes(layers, tokens, len(prompts), stages))
+    with context.ranks.sync_errors():
+        budget.check(layout, prompts)
+    pairs = zip(opened.models, opened.load(layout), strict=True)
+    return [Decoder(model, engine, budget, context) for model, engine in pairs]

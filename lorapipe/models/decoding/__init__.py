@@ -1,0 +1,1 @@
+"""Running pipeline layers token by token, with a cache."""

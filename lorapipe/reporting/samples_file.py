@@ -1,0 +1,34 @@
+"""`samples.jsonl`: one JSON object for each reply to `sample_prompts`."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from lorapipe.core.state import Metrics
+
+
+class SamplesFile:
+    def __init__(self, folder: Path, start_step: int) -> None:
+        self._path = folder / "samples.jsonl"
+        self._size = 0
+        """Of its whole lines. A write that failed may have left half of another."""
+        if self._path.exists():
+            # A run that starts over answers at step 0 again.
+            with self._path.open("rb") as file, suppress(ValueError, KeyError, TypeError):
+                for line in file:
+                    if not (start_step and line.endswith(b"\n") and json.loads(line)["step"] <= start_step):
+                        break
+                    self._size += len(line)
+            os.truncate(self._path, self._size)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        if metrics.samples:
+            lines = "".join(json.dumps({**sample.row, "step": step}) + "\n" for sample in metrics.samples)
+            with self._path.open("ab") as file:
+                file.truncate(self._size)
+                file.write(lines.encode())
+            self._size += len(lines)
+
+    def close(self, failed: bool) -> None:
+        """Each write has closed the file."""
