@@ -72,9 +72,9 @@ def _print_table(scores: "Scores") -> None:
 
     from lorapipe.core.console import console
 
-    names = (Column(title, overflow="fold") for title in ("eval set", "model"))
-    table = Table(*names, *(Column(metric, justify="right") for metric in _SHOWN), box=box.SIMPLE_HEAD)
+    metrics = (Column(metric, justify="right") for metric in _SHOWN)
+    table = Table(Column("eval set", overflow="fold"), *metrics, Column("model", overflow="fold"), box=box.SIMPLE_HEAD)
     for eval_set in next(iter(scores.values())):
         for model, sets in scores.items():
-            table.add_row(eval_set, model, *(f"{sets[eval_set].get(metric, math.nan):.4f}" for metric in _SHOWN))
+            table.add_row(eval_set, *(f"{sets[eval_set].get(metric, math.nan):.4f}" for metric in _SHOWN), model)
     console.print(table)

@@ -8,6 +8,7 @@ os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
 
 for module in (
     "lorapipe.cli",
+    "lorapipe.inference",
     "lorapipe.trainer",
     "lorapipe.distributed.groups",
     "torch._dynamo",

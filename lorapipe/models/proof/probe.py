@@ -75,6 +75,8 @@ class Probe:
 
 
 def _narrow_mlps(config: PreTrainedConfig) -> None:
+    if hasattr(config, "expand"):  # In Mamba that width is the recurrent state's, whose size is measured here.
+        return
     for name, width in list(vars(config).items()):
         if "intermediate_size" in name and type(width) is int and width > MLP_WIDTH:
             setattr(config, name, MLP_WIDTH)
