@@ -44,6 +44,6 @@ def generate_file(config: Config, adapter: Path | None, prompts_path: str, path:
         )
     ranks.run_on_rank0(output.finish)
     tokens = sum(len(reply.ids) for reply in waiting)
-    logger.info(f"Wrote {len(replies):,} replies to {path}. {tokens:,} tokens took {seconds:.2f} s.")
+    logger.info(f"Wrote {path}. Replies: {len(replies):,}. Their {tokens:,} new tokens took {seconds:.2f} s.")
     if cut := sum(not reply.has_stopped for reply in replies):
         logger.info(f"{cut:,} of them ran into sampling.max_new_tokens, or the end of the model's context.")

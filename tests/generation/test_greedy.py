@@ -24,7 +24,7 @@ def case_of(tmp_path_factory):
         save = save_family if model_type in TEXT_MODELS else save_tiny
         model = with_many_stop_tokens(save(folder / "model", model_type))
         # On some models, PEFT's 'all-linear' takes modules that it cannot run.
-        targets = "all-linear" if model_type in KINDS.values() else r".*\.(q_proj|q_b_proj|c_attn|out_proj)"
+        targets = "all-linear" if model_type in KINDS.values() else r".*\.(q_proj|q_a_proj|c_attn|out_proj)"
         adapter = save_adapter(model, folder / "adapter", target_modules=targets)
         expected = stock_replies(load_model(model, adapter))
         return model, adapter, expected

@@ -33,7 +33,7 @@ def test_from_python_an_export_has_its_runs_settings(trained, monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     replies = lorapipe.generate(trained.folder / "final", ["Count to 9.", [{"role": "user", "content": "Why?"}]])
     assert replies == [row["completion"] for row in last_samples(trained)]
-    with pytest.raises(lorapipe.UserError, match="is not a folder with an adapter_config.json. These are: .*final"):
+    with pytest.raises(lorapipe.UserError, match=r"is not a folder with an adapter_config\.json\. These are: .*final"):
         lorapipe.generate(trained.folder, ["Why?"])
     with pytest.raises(lorapipe.UserError, match="a list of prompts"):
         lorapipe.generate(trained.folder / "final", "Why?")

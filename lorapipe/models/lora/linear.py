@@ -31,6 +31,8 @@ def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None
     flat = inputs.flatten(0, -2)
     if torch.compiler.is_compiling() or isinstance(weight, Fp8Operand) or (adapter and adapter.seed is not None):
         return _composed(flat, weight, adapter).view(*inputs.shape[:-1], weight.shape[0])
+    if not torch.is_grad_enabled() and not (adapter and adapter.dropout):
+        return _without_graph(flat, weight, adapter).view(*inputs.shape[:-1], weight.shape[0])
     if adapter is None:
         out = _Frozen.apply(flat, weight)
     else:
@@ -44,6 +46,14 @@ def project(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None = None
         if adapter is not None:
             result.addmm_(bottleneck, up.mT)
     return out.view(*inputs.shape[:-1], out.shape[-1])
+
+
+def _without_graph(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None) -> Tensor:
+    """The same operations, and so the same bits. Decoding would feel the cost of autograd's calls."""
+    weight.multiply(inputs, out := inputs.new_empty(len(inputs), weight.shape[0]))
+    if adapter is None:
+        return out
+    return out.addmm_((inputs @ adapter.down.to(inputs.dtype).mT).mul_(adapter.scale), adapter.up.to(inputs.dtype).mT)
 
 
 def _composed(inputs: Tensor, weight: FrozenWeight, adapter: LowRank | None) -> Tensor:

@@ -33,6 +33,8 @@ class GatedMlp(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         gate, up = self.gate_proj(hidden), self.up_proj(hidden)
+        if not torch.is_grad_enabled():
+            return self._down(gate, up)
         return checkpoint(self._down, gate, up, use_reentrant=False, preserve_rng_state=self._has_dropout)
 
     def _down(self, gate: Tensor, up: Tensor) -> Tensor:
