@@ -17,6 +17,17 @@ class UserError(LorapipeError):
     exit_status = 2
 
 
+class RewardError(UserError):
+    """A reward function has failed. The weights are as the last step left them, so the run can still be saved."""
+
+
+class StepAbandoned(LorapipeError):
+    """A request to stop came while a step or an eval was still sampling, and had changed nothing."""
+
+    def __str__(self) -> str:
+        return "Stopped."
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when the word is no likely slip for any choice."""
     meant = closest_spelling(word, choices)

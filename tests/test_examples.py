@@ -32,7 +32,7 @@ SHAPES = {
 }
 
 
-SLOW_TO_PLAN = ("qwen4_moe", "hqq", "unequal_gpus")
+SLOW_TO_PLAN = ("qwen4_moe", "hqq", "unequal_gpus", "simpo", "kto", "online_dpo")
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,12 @@ def test_an_example_fits_its_gpus_with_every_row_at_full_length(name, tmp_path, 
     example = EXAMPLES[name]
     length = example["datasets"][0]["sequence_len"]
     dataset = dataset_of(tmp_path / "rows.jsonl", [length] * example.get("global_batch_size", 32))
-    if "rl" in example:
+    method = example.get("rl", {}).get("method")
+    if method == "grpo":
+        example = example | {"rl": example["rl"] | {"rewards": [FOLDER / name for name in example["rl"]["rewards"]]}}
+    elif method == "kto":
+        write_rows(tmp_path / "rows.jsonl", [{"input_ids": [n] * length, "label": n % 2} for n in range(32)])
+    elif method and not example.get("rejected_sampling"):
         rows = [{"input_ids": [n] * length, "rejected_input_ids": [n + 1] * length} for n in range(32)]
         write_rows(tmp_path / "rows.jsonl", rows)
     local = {"model": save_shape(tmp_path / "model", **SHAPES[example["model"]]), "datasets": [dataset]}

@@ -81,6 +81,7 @@ def _dump(rows: "RowSet", path: Path) -> None:
         with path.open("w", encoding="utf-8") as file:
             for row in rows:
                 fields: dict[str, object] = {"dataset": row.dataset}
+                fields |= {"label": row.values["label"]} if "label" in row.values else {}
                 for side, sequence in zip(("", "rejected_"), row.sequences, strict=False):
                     fields[f"{side}input_ids"] = sequence.input_ids.tolist()
                     fields[f"{side}labels"] = sequence.labels.tolist()

@@ -16,7 +16,8 @@ from lorapipe.errors import UserError
 if TYPE_CHECKING:
     from lorapipe.inference.scores import Scores
 
-_SHOWN = ("loss", "perplexity", "top1_accuracy")
+_SHOWN = ("loss", "reward", "completion_length", "reward_accuracy", "perplexity", "top1_accuracy")
+"""The table has the first three of these that there are."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -72,9 +73,11 @@ def _print_table(scores: "Scores") -> None:
 
     from lorapipe.core.console import console
 
-    metrics = (Column(metric, justify="right") for metric in _SHOWN)
+    present = {metric for sets in scores.values() for metrics in sets.values() for metric in metrics}
+    shown = [metric for metric in _SHOWN if metric in present][:3]
+    metrics = (Column(metric, justify="right") for metric in shown)
     table = Table(Column("eval set", overflow="fold"), *metrics, Column("model", overflow="fold"), box=box.SIMPLE_HEAD)
     for eval_set in next(iter(scores.values())):
         for model, sets in scores.items():
-            table.add_row(eval_set, *(f"{sets[eval_set].get(metric, math.nan):.4f}" for metric in _SHOWN), model)
+            table.add_row(eval_set, *(f"{sets[eval_set].get(metric, math.nan):.4f}" for metric in shown), model)
     console.print(table)

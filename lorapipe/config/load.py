@@ -15,7 +15,7 @@ from lorapipe.config.sources.deepspeed_json import apply_deepspeed_file
 from lorapipe.config.sources.export import check_export, has_tokenizer, is_adapter, values_of_export
 from lorapipe.config.sources.overrides import apply_override, as_flags
 from lorapipe.config.sources.paths import resolve_paths
-from lorapipe.config.sources.plugins import import_plugins
+from lorapipe.config.sources.plugins import find_rewards, import_plugins
 from lorapipe.config.sources.toml_file import parse_toml, read_text
 from lorapipe.errors import UserError
 
@@ -83,7 +83,8 @@ def load_inference_config(
     if exports and not (scores and "rl" in values):  # There it is the reference.
         values.pop("init_adapter", None)
     if not scores:
-        values.pop("eval_datasets", None)
+        for key in "eval_datasets", "rl", "rejected_sampling":
+            values.pop(key, None)
     if isinstance(datasets := values.get("datasets"), list) and not scores:
         # An Axolotl file may name the chat template.
         has_template = exports and has_tokenizer(exports[0])
@@ -98,6 +99,7 @@ def _is_axolotl(entry: Any) -> bool:
 
 def _checked(values: dict[str, Any], findings: Findings, schema: type[Config], world_size: int | None) -> Config:
     import_plugins(values, findings)
+    find_rewards(values, findings)
     config = resolve_paths(validate(values, findings, schema), findings)
     check_conflicts(config, world_size, findings)
     give_notices(config, findings)

@@ -1,6 +1,9 @@
 """The contract between the data, the layers and the engine: rows, micro-batches and steps."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +31,24 @@ class TokenSequence:
     def trained_tokens(self) -> int:
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
+    @property
+    def prompt_length(self) -> int:
+        """The tokens before the first trained one."""
+        return 1 + int(np.argmax(np.append(self.labels[1:] != IGNORED, True)))
+
+    def continued(self, length: int, reply: Sequence[int]) -> "TokenSequence":
+        """So many of its tokens as a prompt, and then the reply, which alone is trained."""
+        ids = np.array(reply, np.int64)
+        return TokenSequence(np.append(self.input_ids[:length], ids), np.append(np.full(length, IGNORED), ids))
+
+    def with_reply_of(self, other: "TokenSequence", longest: int) -> "TokenSequence":
+        prompt, reply = slice(self.prompt_length), slice(other.prompt_length, None)
+        ids, labels = (
+            np.append(self.input_ids[prompt], other.input_ids[reply]),
+            np.append(self.labels[prompt], other.labels[reply]),
+        )
+        return TokenSequence(ids[:longest], labels[:longest])
+
 
 @dataclass(frozen=True)
 class Row:
@@ -36,6 +57,15 @@ class Row:
     """With `dataset`, identifies the row in every epoch of a run. Repeats of a row share it."""
     sequences: tuple[TokenSequence, ...]
     """One sequence, or the chosen and the rejected one of a preference pair."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """What else the objective knows of it: from the data, such as a label, or from its own `prepare`."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.dataset} row {self.index + 1}"
+
+    def with_values(self, **values: Any) -> "Row":
+        return replace(self, values={**self.values, **values})
 
 
 @dataclass(frozen=True)
@@ -59,6 +89,12 @@ class MicroBatch:
     def tokens(self) -> int:
         """The rows' own tokens, never padding."""
         return sum(map(len, self.sequences))
+
+
+def regrouped(rows: Sequence[Row], like: Sequence[MicroBatch]) -> list[MicroBatch]:
+    """The micro-batches with these rows in place of their own, for a pass that takes no statistics."""
+    remaining = iter(rows)
+    return [replace(each, rows=tuple(islice(remaining, len(each.rows))), wants_statistics=False) for each in like]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 NOT_FINITE = "not_finite"
 """A scalar that only a step has which was skipped for its loss or gradient."""
+SAMPLE_KINDS = ("samples", "completions")
+"""The replies to `sample_prompts`, and some of those that an objective trains on. Each has a file of its name."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class ParameterState:
     weight: Tensor
     optimizer: dict[str, Tensor]
     """Empty before the first update, and when the optimizer is to start afresh."""
+    reference: Tensor | None = None
+    """The weight at step 0, where the objective holds its samples against that."""
 
 
 class TrainingState(Protocol):
@@ -59,7 +63,7 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Sample:
-    """A reply to one of `sample_prompts`."""
+    """A reply that the model wrote during training."""
 
     number: int
     prompt: str
@@ -74,4 +78,5 @@ class Metrics:
 
     scalars: dict[str, float] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)
-    samples: list[Sample] = field(default_factory=list)
+    samples: dict[str, list[Sample]] = field(default_factory=dict)
+    """By one of `SAMPLE_KINDS`."""

@@ -1,6 +1,7 @@
 """Showing what will be trained: statistics for each dataset, and sample rows."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -35,6 +36,8 @@ def print_summary(data: PreparedData, loader: PipelineDataLoader) -> None:
         if faults:
             for warning in _warnings(selection):
                 logger.warning("%s: %s", one_line(selection.name), one_line(warning))
+    for warning in _label_warnings(data):
+        logger.warning("%s", warning)
     for line in (*_dates(data), _batches(loader)):
         logger.info("%s", line)
 
@@ -58,6 +61,8 @@ def print_audit(data: PreparedData, loader: PipelineDataLoader) -> None:
         for line in _histogram(selection.facts("lengths").max(axis=1)):
             console.print(f"  {line}")
         console.print()
+    for warning in _label_warnings(data):
+        console.print(f"warning: {warning}", style="yellow")
     for line in (*_dates(data), _batches(loader)):
         console.print(line)
 
@@ -109,8 +114,23 @@ def _size(selection: Selection) -> str:
     tokens, distinct = int(lengths.sum(dtype=np.int64)), np.count_nonzero(np.bincount(selection.rows))
     rows = f"{len(selection):,} {'pair' if selection.store.holds_pairs else 'row'}{'s' * (len(selection) != 1)}"
     rows += f" ({distinct:,} before repeats)" if distinct < len(selection) else ""
+    if labels := _labels(selection):
+        rows += f" ({labels[True]:,} liked, {labels[False]:,} disliked)"
+    if "prompt" in selection.store.values(0):
+        return f"{rows} of prompts, {tokens:,} tokens, longest {lengths.max():,}"
     share = selection.facts("trained").sum(dtype=np.int64) / tokens
     return f"{rows}, {tokens:,} tokens, {share:.0%} trained, longest {lengths.max():,}"
+
+
+def _labels(selection: Selection) -> Counter[bool]:
+    rows = selection.rows.tolist() if "label" in selection.store.values(0) else []
+    return Counter(selection.store.values(row)["label"] for row in rows)
+
+
+def _label_warnings(data: PreparedData) -> Iterator[str]:
+    if len(labels := sum(map(_labels, data.train.selections), Counter[bool]())) == 1:
+        kind = "liked" if labels[True] else "disliked"
+        yield f"Every training row is {kind}. Labels teach most where there are both kinds."
 
 
 def _faults(selection: Selection, evals: dict[str, RowSet]) -> dict[str, int]:
@@ -156,7 +176,8 @@ def _histogram(lengths: Numbers) -> Iterator[str]:
 def _print_row(row: Row, tokenizer: Any, coloured: bool) -> None:
     sides = (", chosen", ", rejected") if len(row.sequences) == 2 else ("",)
     for side, sequence in zip(sides, row.sequences, strict=True):
-        title = f"{one_line(row.dataset)}, row {row.index + 1}{side}"
+        label = {True: ", liked", False: ", disliked", None: ""}[row.values.get("label")]
+        title = f"{one_line(row.dataset)}, row {row.index + 1}{side}{label}"
         console.print(f"\n{title}: {len(sequence):,} tokens, {sequence.trained_tokens:,} trained", style="bold")
         text = Text()
         for run, is_trained in _runs(sequence, tokenizer):

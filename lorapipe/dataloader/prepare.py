@@ -37,11 +37,18 @@ class PreparedData:
     fingerprint: str
     """Of the training rows and their order. Paths, names and sets that are only evaluated do not count."""
     longest_sequence: int
+    """With what the objective samples."""
     stop_token_ids: list[int]
     """The tokens that are trained as the ends of replies."""
     special_token_ids: list[int]
     """The added tokens that occur in the training datasets."""
+    context: int
+    """The most tokens that the model takes."""
     sample_prompts: Sequence[Prompt] = ()
+
+    @property
+    def sets(self) -> list[RowSet]:
+        return [self.train, *self.evals.values()]
 
 
 _Tokenized = tuple[CacheEntry, float]
@@ -56,7 +63,7 @@ def prepare_data(config: Config, tokenizer: Any, ranks: "Ranks", *, check_object
     with ranks.sync_errors():
         data = replace(_assemble(config, tokenizer, tokenized), sample_prompts=prompts)
         if check_objective:
-            _check_objective(config, [data.train, *data.evals.values()])
+            _check_objective(config, data.sets)
     if len(set(ranks.gather(data.fingerprint))) > 1:
         raise UserError(
             "The machines of this run hold different training data. Give each the same files and tokenizer."
@@ -108,6 +115,10 @@ def _tokenize(entry: DatasetEntry, config: Config, limits: ModelLimits, cache: C
         eval_size = eval_size if file.val_set_size is None else file.val_set_size
     elif Path(entry.dataset_path).suffix.lower() in (".yml", ".yaml"):
         raise UserError(f"{entry.dataset_path}: to read an Axolotl file, set dataset_type = 'axolotl'.")
+    if (rows := config.objective.rows) in (RowKind.LABELLED, RowKind.PROMPTS):
+        # A label is a verdict on the last reply.
+        is_last_only = rows == RowKind.LABELLED and "train_on" not in entry.model_fields_set
+        sources = [replace(each, rows=rows, train_on="last" if is_last_only else each.train_on) for each in sources]
     skips = entry.on_bad_row == "skip"
     rules = RowRules(limits, entry.sequence_len, overlong, skips, entry.max_rows, config.chat_template_date)
     return cache.fetch(str(entry.name), sources, rules), eval_size
@@ -133,16 +144,22 @@ def _split(config: Config, tokenized: Sequence[_Tokenized]) -> tuple[list[Select
 
 def _assemble(config: Config, tokenizer: Any, tokenized: Sequence[_Tokenized]) -> PreparedData:
     trained, evals = _split(config, tokenized)
-    train = RowSet(_combine(config, trained))
+    train, context = RowSet(_combine(config, trained)), ModelLimits.read(config, tokenizer).longest_sequence
     stops = {token for selection in trained for token in selection.store.report.stop_tokens}
     return PreparedData(
         train=train,
         evals=evals,
         fingerprint=xxhash.xxh3_128_hexdigest(train.facts("digest").tobytes()),
-        longest_sequence=max(int(rows.lengths.max()) for rows in (train, *evals.values())),
+        longest_sequence=longest_sequence(config, [train, *evals.values()], context),
+        context=context,
         stop_token_ids=sorted(tokenizer.convert_tokens_to_ids(list(stops))),
         special_token_ids=sorted({token for selection in trained for token in selection.store.added_token_ids}),
     )
+
+
+def longest_sequence(config: Config, sets: Iterable[RowSet], context: int) -> int:
+    longest = max(int(rows.lengths.max()) for rows in sets)
+    return max(longest, min(longest + config.sampled_tokens, context))
 
 
 def _combine(config: Config, selections: list[Selection]) -> list[Selection]:
@@ -155,7 +172,10 @@ def _combine(config: Config, selections: list[Selection]) -> list[Selection]:
 
 def _check_objective(config: Config, sets: Iterable[RowSet]) -> None:
     needs_pairs = config.objective.rows == RowKind.PAIRS
+    needs_values = config.objective.rows in (RowKind.LABELLED, RowKind.PROMPTS)
     for selection in (selection for rows in sets for selection in rows.selections):
+        if needs_values and not selection.store.holds_pairs and not selection.store.values(0):
+            raise UserError(f"{selection.name} is running text, which this rl.method cannot learn from.")
         if selection.store.holds_pairs and not needs_pairs:
             methods = listed([show(name) for name, kind in OBJECTIVES.items() if kind.rows == RowKind.PAIRS], "or")
             raise UserError(

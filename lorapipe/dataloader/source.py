@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lorapipe.objectives import RowKind
+
 
 @dataclass(frozen=True)
 class Source:
@@ -22,3 +24,5 @@ class Source:
     chat_template: str | None = None
     """The template's text. Default: the tokenizer's."""
     train_on: str = "assistant"
+    rows: RowKind = RowKind.SEQUENCES
+    """Prompts and labelled rows are read in ways of their own. Pairs are known by their columns."""

@@ -17,7 +17,7 @@ from lorapipe.core.stages import Activations
 from lorapipe.distributed.context import RankContext
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import ForwardEngine
-from lorapipe.generation.reply import Reply
+from lorapipe.generation.reply import Draw, Reply
 from lorapipe.generation.sampler import Sampler
 from lorapipe.generation.scheduler import Pass, Scheduler
 from lorapipe.models import CausalLMPipe
@@ -35,7 +35,7 @@ class _Report(NamedTuple):
 
     forms: dict[Place, list[tuple[torch.Size, torch.dtype]]]
     """Of the activations that its chunks hand on."""
-    tokens: dict[int, list[int]]
+    tokens: dict[int, list[Draw]]
     """By replica, if it has the head."""
     wants_stop: bool
 
@@ -89,7 +89,7 @@ class Decoder:
     @torch.no_grad()
     def _tick(
         self, pipeline: Sequence[Pass | None], inputs: dict[int, Activations]
-    ) -> tuple[dict[int, Activations], list[int]]:
+    ) -> tuple[dict[int, Activations], list[Draw]]:
         """The activations that leave this rank's chunks, and the tokens if it has the head."""
         outputs, tokens = {}, []
         for chunk, layers in self._layers.items():
@@ -105,11 +105,11 @@ class Decoder:
                 outputs[chunk] = activations
             else:
                 logits = activations[0][work.places] if work.part else activations[0]
-                tokens = self._sampler(logits, [reply.next_seed for reply in work.replies])
+                tokens = self._sampler(logits, work.replies)
         self._context.progress()
         return outputs, tokens
 
-    def _report(self, outputs: dict[int, Activations], tokens: list[int], wants_stop: bool) -> _Report:
+    def _report(self, outputs: dict[int, Activations], tokens: list[Draw], wants_stop: bool) -> _Report:
         replica = self._engine.replica
         forms = {(replica, chunk): [(each.shape, each.dtype) for each in sent] for chunk, sent in outputs.items()}
         return _Report(forms, {replica: tokens} if self._engine.has_head else {}, wants_stop)

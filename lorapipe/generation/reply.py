@@ -1,6 +1,6 @@
 """A reply while it is being written, and when it ends."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorapipe.core.prompt import Prompt
 from lorapipe.core.seeds import derive_seed
@@ -8,11 +8,18 @@ from lorapipe.core.seeds import derive_seed
 _LONGEST_STOP_TOKENS = 32
 
 
+class Draw(NamedTuple):
+    token: int
+    log_prob: float
+    """At the sampling temperature, before any filter."""
+
+
 class Reply:
     def __init__(self, prompt: Prompt, tokenizer: Any, *, seed: int, row: int, sample: int = 0, step: int = 0) -> None:
         """The four numbers and a token's position are all that its random numbers depend on."""
         self.prompt, self.row = prompt, row
         self.tokens = list(prompt.ids)
+        self.log_probs: list[float] = []
         self.has_stopped = False
         """At a stop token, and not for its length."""
         self._tokenizer, self._identity = tokenizer, (seed, row, sample, step)
@@ -29,6 +36,10 @@ class Reply:
     @property
     def next_seed(self) -> int:
         return derive_seed("sample", *self._identity, len(self.tokens))
+
+    @property
+    def prompt_text(self) -> str:
+        return self._tokenizer.decode(self.prompt.ids)
 
     @property
     def text(self) -> str:
@@ -48,8 +59,9 @@ class Reply:
         begun = (stop[:length] for stop in self.prompt.stop_texts for length in range(len(stop)))
         return min(map(text.removesuffix, begun), key=len, default=text).rstrip("\ufffd")
 
-    def append(self, token: int) -> None:
+    def append(self, token: int, log_prob: float = 0.0) -> None:
         self.tokens.append(token)
+        self.log_probs.append(log_prob)
         self.has_stopped = token in self.prompt.stop_ids
         if self.prompt.stop_texts and not self.has_stopped:
             ending = self._tokenizer.decode(self.ids[-_LONGEST_STOP_TOKENS:])

@@ -8,11 +8,12 @@ from torch import Tensor
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lorapipe.config.schema.sampling import Sampling
+from lorapipe.generation.reply import Draw, Reply
 
 
 class Sampler:
     def __init__(self, settings: Sampling) -> None:
-        self._is_greedy = settings.temperature == 0
+        self._temperature, self._min_new_tokens = settings.temperature, settings.min_new_tokens
         self._processors: list[Any] = []
         if settings.top_k:
             self._processors.append(TopKLogitsWarper(settings.top_k))
@@ -24,16 +25,26 @@ class Sampler:
             place = len(self._processors) if settings.temperature_last else 0
             self._processors.insert(place, TemperatureLogitsWarper(float(settings.temperature)))
 
-    def __call__(self, logits: Tensor, seeds: Sequence[int]) -> list[int]:
-        """`logits` is [rows, vocabulary], and each row has a seed of its own."""
-        if self._is_greedy:
-            return logits.argmax(dim=1).tolist()
+    def __call__(self, logits: Tensor, replies: Sequence[Reply]) -> list[Draw]:
+        """`logits` is [replies, vocabulary]."""
         logits = logits - logits.amax(dim=1, keepdim=True)  # Otherwise a tiny temperature could overflow.
+        scores = self._without_early_stops(logits, replies)
+        if not self._temperature:
+            return [Draw(token, 0.0) for token in scores.argmax(dim=1).tolist()]
         for processor in self._processors:
-            logits = processor(None, logits)
+            scores = processor(None, scores)
         noise, generator = torch.empty_like(logits), torch.Generator(logits.device)
-        for row, seed in zip(noise, seeds, strict=True):
-            row.uniform_(generator=generator.manual_seed(seed))
+        for row, reply in zip(noise, replies, strict=True):
+            row.uniform_(generator=generator.manual_seed(reply.next_seed))
         # The Gumbel-max trick. Rounding, which differs with the batch, changes its result only where the best two all
         # but tie. It would shift every interval of a cumulative distribution.
-        return (logits - noise.log_().neg_().log_()).argmax(dim=1).tolist()
+        tokens = (scores - noise.log_().neg_().log_()).argmax(dim=1)
+        log_probs = (logits / self._temperature).log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
+        return list(map(Draw, tokens.tolist(), log_probs.tolist()))
+
+    def _without_early_stops(self, logits: Tensor, replies: Sequence[Reply]) -> Tensor:
+        too_short = ((row, reply) for row, reply in enumerate(replies) if len(reply.log_probs) < self._min_new_tokens)
+        banned = [(row, stop) for row, reply in too_short for stop in reply.prompt.stop_ids if stop < logits.shape[1]]
+        if not banned:
+            return logits
+        return logits.index_put(tuple(torch.tensor(banned, device=logits.device).T), logits.new_tensor(-torch.inf))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from lorapipe.core.layout import Layout
-from lorapipe.generation.reply import Reply
+from lorapipe.generation.reply import Draw, Reply
 from lorapipe.models.decoding.budget import CacheBudget
 from lorapipe.models.decoding.passes import GroupPasses
 
@@ -87,11 +87,11 @@ class Scheduler:
         ready = [group for group in groups if group.parts] or [group for group in groups if not group.in_flight]
         return ready[0].next_pass() if ready else None
 
-    def finish(self, replica: int, done: Pass, tokens: Sequence[int]) -> None:
+    def finish(self, replica: int, done: Pass, draws: Sequence[Draw]) -> None:
         group = done.group
         group.in_flight -= 1
-        for reply, token in zip(done.replies, tokens, strict=True):
-            reply.append(token)
+        for reply, draw in zip(done.replies, draws, strict=True):
+            reply.append(*draw)
             if reply.is_finished or len(reply.tokens) == self._restart_length:
                 del group.places[reply]
                 self._waiting.extendleft([] if reply.is_finished else [reply])

@@ -1,7 +1,7 @@
 """Opening and loading one model under several adapters. All here is collective."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from lorapipe.errors import UserError
 from lorapipe.generation import Decoder, prove_decoding
 from lorapipe.inference.adapters import check_base, with_adapter
 from lorapipe.models import CausalLMPipe, check_model, open_model
+from lorapipe.models.decoding.budget import CacheBudget
 from lorapipe.planner import Hardware
 from lorapipe.planner.inference import plan_inference
 from lorapipe.trainer.build import pin_model
@@ -67,8 +68,9 @@ class OpenModels:
                     models[-1].loader.share_frozen_weights(models[0].loader)
         return cls(models, hardware, context)
 
-    def plan(self, cache_bytes: Callable[[Sequence[int], int], float] = lambda *_: 0) -> Layout:
-        return self.context.ranks.run_on_rank0(lambda: plan_inference(self.models, self.hardware, cache_bytes))
+    def plan(self, budget: CacheBudget | None, tokens: int, rows: int) -> Layout:
+        """With a budget, the models are to write so many rows of up to so many tokens."""
+        return self.context.ranks.run_on_rank0(lambda: plan_inference(self.models, self.hardware, budget, tokens, rows))
 
     def load(self, layout: Layout) -> list[InferenceEngine]:
         model, context = self.models[0], self.context
@@ -94,8 +96,6 @@ def load_decoders(
     tokens = max(prompt.total_tokens for prompt in prompts)
     opened = OpenModels.of(configs, tokenizer, tokens, context)
     budget = prove_decoding(opened.models[0], context.ranks)
-    layout = opened.plan(lambda layers, stages: budget.peak_bytes(layers, tokens, len(prompts), stages))
-    with context.ranks.sync_errors():
-        budget.check(layout, prompts)
+    layout = opened.plan(budget, tokens, len(prompts))
     pairs = zip(opened.models, opened.load(layout), strict=True)
     return [Decoder(model, engine, budget, context) for model, engine in pairs]

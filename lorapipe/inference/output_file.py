@@ -18,6 +18,7 @@ import xxhash
 
 from lorapipe.config import Config
 from lorapipe.config.schema.model import ContextKeys, ModelKeys
+from lorapipe.config.schema.sampling import NOT_DECIDING
 from lorapipe.core.atomic import write_atomically, writing_to
 from lorapipe.errors import UserError
 from lorapipe.generation import Reply
@@ -89,7 +90,7 @@ class OutputFile:
     @cached_property
     def _digest(self) -> str:
         config = self._config
-        settings = config.model_dump_json(include=_DECIDING_KEYS, exclude={"sampling": {"batch_size", "cache_gib"}})
+        settings = config.model_dump_json(include=_DECIDING_KEYS, exclude={"sampling": set(NOT_DECIDING)})
         digest = xxhash.xxh3_128(repr((settings, config.revision, weight_fingerprints(config))).encode())
         for reply in self._replies:
             digest.update(repr((reply.prompt.ids, sorted(reply.prompt.stop_ids), reply.prompt.stop_texts)).encode())

@@ -31,7 +31,7 @@ class FastPaths:
     delta_rule: Kernel | None
     """For recurrent layers."""
     fp8_in_evals: bool
-    """A reference is scored as an eval is, and must round as the policy does."""
+    """A reference is scored, and a sample drawn, as in an eval. They must round as the policy does."""
 
     @property
     def names(self) -> list[str]:
@@ -69,7 +69,7 @@ def choose_fast_paths(
         fp8=config.fp8_matmul,
         compiles=_compiles(config, capabilities),
         delta_rule=None,
-        fp8_in_evals=config.objective.needs_reference,
+        fp8_in_evals=config.objective.needs_reference or config.objective.samples_per_row > 0,
     )
     takes_fla = features.recurrent and capabilities.has_triton
     if device.type == "meta":

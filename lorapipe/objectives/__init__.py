@@ -4,7 +4,7 @@ The config reads the objectives' keys before any heavy library has loaded, so th
 their functions.
 """
 
-from lorapipe.objectives import dpo, orpo  # noqa: F401  Importing an objective registers it.
+from lorapipe.objectives import dpo, grpo, kto, orpo, simpo  # noqa: F401  Importing an objective registers it.
 from lorapipe.objectives.base import OBJECTIVES, Loss, Objective, RowKind
 from lorapipe.objectives.scores import SequenceScores
 

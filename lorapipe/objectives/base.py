@@ -1,12 +1,13 @@
 """What every objective tells the trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from lorapipe.objectives.policy import Experience, Policy, RewardSettings
 from lorapipe.objectives.scores import SequenceScores
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ class RowKind(StrEnum):
     """Each row is one sequence: a conversation, some text or its tokens."""
     PAIRS = "pairs"
     """Each row is a chosen and a rejected sequence."""
+    LABELLED = "labelled"
+    """Each row is one sequence, whose `values` have a `label` that says whether it was liked."""
+    PROMPTS = "prompts"
+    """Each row is a prompt with nothing to train, whose `values` have its `columns`."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Objective(BaseModel):
     rows: ClassVar[RowKind] = RowKind.SEQUENCES
     needs_reference: ClassVar[bool] = False
     """Whether the scores must include those that the model gave before its first update."""
+
+    _temperature: float = 1.0
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -69,10 +76,41 @@ class Objective(BaseModel):
         """The row's share of what a step's loss is divided by: one for a pair, and else its trained tokens."""
         return 1 if self.rows == RowKind.PAIRS else row.sequences[0].trained_tokens
 
+    def prepare(self, rows: Sequence["Row"], policy: Policy) -> Experience:
+        """What to train on, given all rows of a step in their order, or all of an eval set."""
+        return Experience([[row] for row in rows])
+
+    def companions(self, rows: Sequence["Row"], context: int) -> list["Row"]:
+        """None, or one row for each of a step's that `prepare` will hold against the reference without training it."""
+        return []
+
+    def derived_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Those that are no mean themselves."""
+        return {}
+
+    @property
+    def samples_per_row(self) -> int:
+        """The replies that `prepare` has the model write."""
+        return 0
+
+    @property
+    def reward_settings(self) -> RewardSettings | None:
+        return None
+
+    @property
+    def temperature(self) -> float:
+        """That of the config's `[sampling]`."""
+        return self._temperature
+
+    def sampling_at(self, temperature: float) -> Self:
+        objective = self.model_copy()
+        objective._temperature = temperature
+        return objective
+
     @property
     def allows_dropout(self) -> bool:
         """Log-probabilities that are compared with each other must come from one and the same model."""
-        return self.rows != RowKind.PAIRS and not self.needs_reference
+        return self.rows != RowKind.PAIRS and not self.needs_reference and not self.samples_per_row
 
     @property
     def logit_scale(self) -> float:

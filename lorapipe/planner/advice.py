@@ -98,6 +98,7 @@ def _digest(config: Config, model: CausalLMPipe, data: PreparedData, hardware: H
         hardware,
         library_versions(),
         config.objective.rows,
+        config.objective.samples_per_row,
         config.objective.allows_dropout,
         config.objective.logit_scale,
         # The version number does not change with every change to the layers or the planner.

@@ -25,7 +25,8 @@ def longest_sequence(planner: Planner, plan: Plan) -> int:
     """
     costs, config = plan.costs, plan.costs.config
     rows = 1 if config.batch_size_tokens else config.micro_batch_size_per_gpu
-    shape = partial(BatchShape.of_rows, rows * (2 if config.objective.rows == RowKind.PAIRS else 1))
+    given = {RowKind.PAIRS: 2, RowKind.PROMPTS: 0}.get(config.objective.rows, 1)
+    shape = partial(BatchShape.of_rows, rows * (given + config.objective.samples_per_row))
     if config.activation_checkpointing == "auto":
         config = config.model_copy(update={"activation_checkpointing": True})
     schedule = costs.schedule if config.pipeline_schedule == "dualpipev" else "1f1b"

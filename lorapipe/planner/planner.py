@@ -14,7 +14,7 @@ from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.partition import too_many_stages
 from lorapipe.planner.plan import Plan, best_plan
 from lorapipe.planner.stage_costs import OptimizerCosts, StageCosts
-from lorapipe.planner.workload import Workload
+from lorapipe.planner.workload import SamplingLoad, Workload
 
 CLEARLY_FASTER = 0.97
 """DualPipeV is taken where its step is under this share of 1F1B's."""
@@ -120,7 +120,7 @@ class Planner:
         key, data = (config.micro_batch_size_per_gpu, config.batch_size_tokens), self._data
         if key not in self._workloads:
             train, *evals = (make_loader(config, dry.model, rows, 1) for rows in (data.train, *data.evals.values()))
-            self._workloads[key] = Workload.of(train, evals, data.sample_prompts)
+            self._workloads[key] = Workload.of(config, train, evals, SamplingLoad.of(config, data))
         return self._workloads[key]
 
 

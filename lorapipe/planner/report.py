@@ -107,7 +107,7 @@ class Report:
         table.add_row("recomputed", *("+".join(map(str, load.recomputed)) for load in loads))
         table.add_row("in flight", *(str(load.in_flight) for load in loads), end_section=True)
         for part, (letter, colour) in PARTS.items():
-            if part != "cache" or plan.costs.workload.prompts:
+            if part != "cache" or plan.costs.workload.sampling:
                 add_sizes(Text.assemble((letter, colour), f" {part}"), [getattr(load.memory, part) for load in loads])
         add_sizes("peak", [load.memory.total for load in loads], style="bold", end_section=True)
         if any(device.used_by_others for device in plan.costs.devices):

@@ -1,12 +1,11 @@
-"""What answering prompts adds to a stage's memory during training."""
+"""What sampling adds to a stage's memory during training."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lorapipe.core.prompt import Prompt
 from lorapipe.models.decoding.budget import CacheBudget
 from lorapipe.planner.dry_model import DryModel
-from lorapipe.planner.workload import BatchShape
+from lorapipe.planner.workload import BatchShape, SamplingLoad
 
 _COPIES_OF_LOGITS = 6
 """In float32: the logits, the noise, and what sorting them for `top_p` takes."""
@@ -18,12 +17,11 @@ class SamplingBytes(NamedTuple):
 
 
 class SamplingMemory:
-    def __init__(self, dry: DryModel, prompts: Sequence[Prompt], chunks: int) -> None:
-        self._dry, self._rows, self._chunks, model = dry, len(prompts), chunks, dry.model
+    def __init__(self, dry: DryModel, load: SamplingLoad, chunks: int) -> None:
+        self._dry, self._load, self._chunks, model = dry, load, chunks, dry.model
         self._budget = budget = CacheBudget(model.config.sampling, model.prove_decoding(), model.dtype)
-        self._tokens = max(prompt.total_tokens for prompt in prompts)
-        longest = max(len(prompt.ids) for prompt in prompts) if budget.proof.cache_sizes else self._tokens
-        self._group_rows = min(len(prompts), budget.sampling.batch_size)
+        longest = load.longest_prompt if budget.proof.cache_sizes else load.longest_row
+        self._group_rows = min(load.rows, budget.sampling.batch_size)
         rows = max(1, min(self._group_rows, budget.prefill_tokens // longest))
         self._prefill = BatchShape(rows * longest, rows, longest, trained=rows)
 
@@ -35,5 +33,5 @@ class SamplingMemory:
         scratch += self._prefill.sequences * budget.row_bytes(layers, self._prefill.longest)
         if dry.layer_count + 1 in layers:
             scratch = max(scratch, _COPIES_OF_LOGITS * 4 * self._group_rows * dry.model.text_config.vocab_size)
-        cache = budget.peak_bytes(layers, self._tokens, self._rows, self._chunks)
+        cache = budget.peak_bytes(layers, self._load.longest_row, self._load.rows, self._chunks)
         return SamplingBytes(cache, scratch + 2 * dry.batch_bytes(self._prefill).hidden)

@@ -1,13 +1,13 @@
 """What the planner knows of the data: the sizes of all of an epoch's micro-batches, and none of their tokens."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lorapipe.config import Config
 from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, Row, TokenSequence
-from lorapipe.core.prompt import Prompt
-from lorapipe.dataloader import PipelineDataLoader
+from lorapipe.dataloader import PipelineDataLoader, PreparedData
+from lorapipe.objectives import RowKind
 
 KNOWN_SIZES = 256
 """More than any stage holds at once."""
@@ -48,6 +48,29 @@ class BatchShape:
 
 
 @dataclass(frozen=True)
+class SamplingLoad:
+    """The most that one replica is asked to write at once, for `sample_prompts` or for the objective."""
+
+    rows: int
+    longest_prompt: int
+    longest_row: int
+
+    @classmethod
+    def of(cls, config: Config, data: PreparedData) -> "SamplingLoad | None":
+        loads = [(len(data.sample_prompts), len(prompt.ids), prompt.total_tokens) for prompt in data.sample_prompts]
+        if samples := config.objective.samples_per_row:
+            shortest, longest = int(data.train.lengths[:, 0].min()), max(int(rows.lengths.max()) for rows in data.sets)
+            rows = (
+                config.batch_size_tokens // shortest + 1
+                if config.batch_size_tokens
+                else config.micro_batch_size_per_gpu
+            )
+            in_step = samples * min(len(data.train), rows * config.micro_batches_per_step(replicas=1))
+            loads.append((max([in_step, *map(len, data.evals.values())]), longest, data.longest_sequence))
+        return cls(*map(max, zip(*loads, strict=True))) if loads else None
+
+
+@dataclass(frozen=True)
 class Workload:
     largest: BatchShape
     """No micro-batch exceeds it in any measure, though none may reach it in all."""
@@ -59,12 +82,15 @@ class Workload:
     micro_batches: int
     """In an epoch."""
     largest_eval: BatchShape | None = None
-    prompts: Sequence[Prompt] = ()
-    """Those that are answered during training."""
+    sampling: SamplingLoad | None = None
 
     @classmethod
-    def of(cls, loader: PipelineDataLoader, evals: list[PipelineDataLoader], prompts: Sequence[Prompt]) -> "Workload":
-        sizes = _Sizes(loader)
+    def of(
+        cls, config: Config, loader: PipelineDataLoader, evals: list[PipelineDataLoader], sampling: SamplingLoad | None
+    ) -> "Workload":
+        sizes = _Sizes(config, loader)
+        # An eval of prompts only samples.
+        evals = [] if config.objective.rows == RowKind.PROMPTS else evals
         largest, typical = sizes.largest(), sizes.typical()
         # An epoch begins with its largest micro-batch, which is no fair sample.
         sample = sizes.tokens[-KNOWN_SIZES:]
@@ -74,8 +100,10 @@ class Workload:
             top_sizes=tuple((np.sort(sizes.tokens)[::-1][:KNOWN_SIZES] / largest.tokens).tolist()),
             sample_sizes=tuple((sample[::-1] / typical.tokens).tolist()),
             micro_batches=len(sizes.tokens),
-            largest_eval=max((_Sizes(one).largest() for one in evals), key=lambda shape: shape.tokens, default=None),
-            prompts=prompts,
+            largest_eval=max(
+                (_Sizes(config, one).largest() for one in evals), key=lambda shape: shape.tokens, default=None
+            ),
+            sampling=sampling,
         )
 
     def with_all(self, shape: BatchShape) -> "Workload":
@@ -87,15 +115,25 @@ class Workload:
 class _Sizes:
     """Each measure of each micro-batch of the first epoch."""
 
-    def __init__(self, loader: PipelineDataLoader) -> None:
+    def __init__(self, config: Config, loader: PipelineDataLoader) -> None:
         lengths = loader.micro_batch_lengths()
+        whole = loader.micro_batch_sums(loader.rows.lengths.sum(axis=1))
+        self._trained = loader.micro_batch_sums(loader.rows.facts("trained").astype(np.int64))
+        if samples := config.objective.samples_per_row:
+            # Each sample is taken to be as long as it may be, and its prompt as long as its row.
+            added, shares = (
+                samples * config.sampled_tokens * np.array(list(map(len, lengths))),
+                loader.budget.shares_prefixes,
+            )
+            has_own_reply = config.objective.rows != RowKind.PROMPTS
+            whole, self._trained = whole * (samples + has_own_reply) + added, self._trained + added
+            lengths = [_with_samples(own, samples, config.sampled_tokens, shares, has_own_reply) for own in lengths]
         self._is_packed = loader.budget.packed
         self._sequences, self._longest = (np.array([measure(own) for own in lengths]) for measure in (len, max))
         computed = np.array([sum(own) for own in lengths])
         self._squares = sum(length * length for own in lengths for length in own)
         self.tokens = computed if self._is_packed else self._sequences * self._longest
-        self._trained = loader.micro_batch_sums(loader.rows.facts("trained").astype(np.int64))
-        self._shared = loader.micro_batch_sums(loader.rows.lengths.sum(axis=1)) - computed
+        self._shared = whole - computed
 
     def largest(self) -> BatchShape:
         tokens, trained = int(self.tokens.max()), int(self._trained.max())
@@ -112,3 +150,11 @@ class _Sizes:
         sequences = min(tokens, max(1, round(tokens * self.tokens.sum() / self._squares)))
         length = -(-tokens // sequences)
         return BatchShape(sequences * length, sequences, length, round(self._trained.mean()))
+
+
+def _with_samples(lengths: list[int], samples: int, new_tokens: int, shares: bool, has_own_reply: bool) -> list[int]:
+    """The tokens that each sequence computes."""
+    if has_own_reply:
+        return [*lengths, *[length + new_tokens for length in lengths] * samples]
+    later = [new_tokens + length * (not shares or length < MIN_SHARED_PREFIX) for length in lengths]
+    return [*(length + new_tokens for length in lengths), *later * (samples - 1)]

@@ -41,6 +41,7 @@ class ProgressDisplay:
     def train_step(self, step: Step, scalars: dict[str, float]) -> None:
         self._step_ends.append(time.monotonic())
         loss = f"loss {scalars['loss']:.4f}" if "loss" in scalars else "skipped"
+        loss += f"  reward {scalars['reward']:.4f}" if "reward" in scalars else ""
         speed = f"{scalars['tokens_per_second']:,.0f} tokens/s"
         if console.is_interactive:
             self._bar.update(self._task, completed=step.number, status=f"{loss}  {speed}  {self._time(step)}")
@@ -55,9 +56,9 @@ class ProgressDisplay:
         if len(self._step_ends) == 1:
             self._step_ends[0] = time.monotonic()  # An eval before training says nothing of the pace.
         losses = [
-            f"{one_line(name)} loss {found.scalars['loss']:.4f}"
+            f"{one_line(name)} {metric} {found.scalars[metric]:.4f}"
             for name, found in results.items()
-            if "loss" in found.scalars
+            if (metric := "reward" if "reward" in found.scalars else "loss") in found.scalars
         ]
         console.print("  ".join([f"eval at step {step_number}", *losses, f"took {clock(seconds)}"]))
 

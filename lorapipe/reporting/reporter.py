@@ -9,7 +9,7 @@ from typing import Protocol, Self
 from lorapipe.config import Config
 from lorapipe.core.batch import Step
 from lorapipe.core.courier import Courier
-from lorapipe.core.state import Metrics, Sample
+from lorapipe.core.state import SAMPLE_KINDS, Metrics, Sample
 from lorapipe.reporting.metrics_file import MetricsFile
 from lorapipe.reporting.progress import ProgressDisplay
 from lorapipe.reporting.samples_file import SamplesFile
@@ -50,7 +50,8 @@ class Reporter:
     def __enter__(self) -> Self:
         if self._is_main:
             self._open("metrics.jsonl", lambda: MetricsFile(self._folder, self._start_step))
-            self._open("samples.jsonl", lambda: SamplesFile(self._folder, self._start_step))
+            for kind in SAMPLE_KINDS:
+                self._open(f"{kind}.jsonl", partial(SamplesFile, self._folder, kind, self._start_step))
             self._open("TensorBoard", lambda: TensorBoardRun(self._folder, self._start_step))
             if self._config.wandb:
                 self._open("Weights & Biases", lambda: WandbRun(self._config, self._folder))
@@ -79,6 +80,8 @@ class Reporter:
             return
         if self.logs(step):
             self._write(step.number, {"train": metrics})
+            for kind, samples in metrics.samples.items():
+                self.samples(step.number, samples, kind)
         self._attempt("the terminal", self._display.train_step, step, metrics.scalars)
 
     def evaluation(self, step_number: int, results: dict[str, Metrics], seconds: float) -> None:
@@ -89,8 +92,9 @@ class Reporter:
         self._write(step_number, groups | {"eval": Metrics({"eval_time_sec": seconds})})
         self._attempt("the terminal", self._display.evaluation, step_number, results, seconds)
 
-    def samples(self, step_number: int, samples: list[Sample]) -> None:
-        self._send(step_number, Metrics(samples=samples), only=("samples.jsonl", "TensorBoard"))
+    def samples(self, step_number: int, samples: list[Sample], kind: str = "samples") -> None:
+        if samples:
+            self._send(step_number, Metrics(samples={kind: samples}), only=(f"{kind}.jsonl", "TensorBoard"))
 
     def _open(self, name: str, make: Callable[[], Tracker]) -> None:
         self._couriers[name] = Courier(WRITE_PATIENCE_SECONDS)

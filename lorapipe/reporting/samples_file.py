@@ -1,4 +1,4 @@
-"""`samples.jsonl`: one JSON object for each reply to `sample_prompts`."""
+"""`samples.jsonl` and `completions.jsonl`: one JSON object for each reply."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from lorapipe.core.state import Metrics
 
 
 class SamplesFile:
-    def __init__(self, folder: Path, start_step: int) -> None:
-        self._path = folder / "samples.jsonl"
+    def __init__(self, folder: Path, kind: str, start_step: int) -> None:
+        self._path, self._kind = folder / f"{kind}.jsonl", kind
         self._size = 0
         """Of its whole lines. A write that failed may have left half of another."""
         if self._path.exists():
@@ -23,8 +23,8 @@ class SamplesFile:
             os.truncate(self._path, self._size)
 
     def write(self, step: int, metrics: Metrics) -> None:
-        if metrics.samples:
-            lines = "".join(json.dumps({**sample.row, "step": step}) + "\n" for sample in metrics.samples)
+        if samples := metrics.samples.get(self._kind):
+            lines = "".join(json.dumps({**sample.row, "step": step}) + "\n" for sample in samples)
             with self._path.open("ab") as file:
                 file.truncate(self._size)
                 file.write(lines.encode())

@@ -9,7 +9,7 @@ from textwrap import indent
 from typing import TYPE_CHECKING
 
 from lorapipe.core.escaping import printable
-from lorapipe.core.state import Metrics
+from lorapipe.core.state import Metrics, Sample
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -81,11 +81,17 @@ def _add(writer: "SummaryWriter", step: int, metrics: Metrics) -> None:
         bins = [((low + high) / 2, count) for (low, high), count in zip(pairwise(edges), counts, strict=True)]
         total, squares = (sum(count * middle**power for middle, count in bins) for power in (1, 2))
         writer.add_histogram_raw(tag, edges[0], edges[-1], sum(counts), total, squares, edges[1:], counts, step)
-    for sample in metrics.samples:
-        # The text tab reads Markdown, and shows only an indented block as it is.
-        prompt, reply = (indent(printable(text), "    ", bool) for text in (sample.prompt, sample.row["completion"]))
-        writer.add_text(f"samples/{sample.number}", f"Prompt:\n\n{prompt}\n\nReply:\n\n{reply}", step)
+    for kind, samples in metrics.samples.items():
+        for sample in samples:
+            writer.add_text(f"{kind}/{sample.number}", _as_markdown(sample), step)
     writer.flush()
+
+
+def _as_markdown(sample: Sample) -> str:
+    """The text tab shows only an indented block as it is."""
+    parts = {"Prompt": sample.prompt, "Reply": sample.row["completion"], "Rewards": sample.row.get("rewards")}
+    blocks = ((title, indent(printable(str(text)), "    ", bool)) for title, text in parts.items() if text is not None)
+    return "\n\n".join(f"{title}:\n\n{block}" for title, block in blocks)
 
 
 def _sort_before_now(folder: Path) -> None:

@@ -24,6 +24,7 @@ from lorapipe.saver.shards import collective_folder, write_shards
 FORMAT_VERSION = 1
 PROGRESS = "progress.json"
 WEIGHT = "weight"
+REFERENCE = "reference"
 OPTIMIZER = "optimizer/"
 
 
@@ -138,10 +139,11 @@ def restore(checkpoint: Checkpoint, state: TrainingState, ranks: Ranks, *, with_
         tensors = {
             part: file.get_tensor(f"{name}/{part}").clone()
             for part, file in parts[name].items()
-            if with_optimizer or part == WEIGHT
+            if with_optimizer or part in (WEIGHT, REFERENCE)
         }
-        weight = tensors.pop(WEIGHT)
-        return ParameterState(weight, {part.removeprefix(OPTIMIZER): tensor for part, tensor in tensors.items()})
+        weight, reference = tensors.pop(WEIGHT), tensors.pop(REFERENCE, None)
+        optimizer = {part.removeprefix(OPTIMIZER): tensor for part, tensor in tensors.items()}
+        return ParameterState(weight, optimizer, reference)
 
     advice = "Resume with the model and the versions of the libraries that the run began with."
     with ranks.sync_errors(), ExitStack() as stack:
@@ -159,6 +161,8 @@ def restore(checkpoint: Checkpoint, state: TrainingState, ranks: Ranks, *, with_
 def _flatten(state: TrainingState) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in state.parameter_states():
         yield f"{name}/{WEIGHT}", parameter.weight
+        if parameter.reference is not None:
+            yield f"{name}/{REFERENCE}", parameter.reference
         for key, tensor in parameter.optimizer.items():
             yield f"{name}/{OPTIMIZER}{key}", tensor
 

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from lorapipe.config import Config
+from lorapipe.config.schema.sampling import NOT_DECIDING
 from lorapipe.config.schema.table import OnResume
 
 
@@ -64,6 +65,8 @@ def settings(config: Config) -> dict[str, Any]:
     rl_keys = (*_FIRST_RL_KEYS, *(type(config.objective).model_fields if config.rl else ()))
     values = {key: config.lookup(key) for key in _POLICIES}
     values |= {f"rl.{name}": getattr(config.rl, name, None) for name in rl_keys}
+    if config.objective.samples_per_row:  # Elsewhere these keys change nothing that is learnt.
+        values["rl.sampling"] = config.sampling.model_dump(exclude=set(NOT_DECIDING), exclude_defaults=True) or None
     return _AS_JSON.dump_python(values, mode="json", exclude_defaults=True)
 
 

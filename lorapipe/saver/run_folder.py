@@ -17,6 +17,7 @@ import lorapipe
 from lorapipe.config import ConfigSource
 from lorapipe.core.atomic import atomic_folder, read_json, sync, to_json, write_atomically, writing_to
 from lorapipe.core.escaping import one_line
+from lorapipe.core.state import SAMPLE_KINDS
 from lorapipe.errors import UserError
 
 GIVEN_CONFIG = "config.toml"
@@ -142,11 +143,8 @@ def sync_logs(folder: Path) -> None:
 
 def list_logs(folder: Path) -> list[Path]:
     """Only plain files, since opening a named pipe would block."""
-    return list(
-        filter(
-            os.path.isfile, [folder / "metrics.jsonl", folder / "samples.jsonl", *folder.glob("events.out.tfevents.*")]
-        )
-    )
+    lines = (folder / f"{name}.jsonl" for name in ("metrics", *SAMPLE_KINDS))
+    return list(filter(os.path.isfile, [*lines, *folder.glob("events.out.tfevents.*")]))
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -163,7 +163,9 @@ class Saver:
         # The checkpoint comes first, since a launcher may kill the ranks soon after a signal. It names the exports,
         # so that a resumed run writes any that the kill prevented.
         is_due = schedule.is_checkpoint_due(self.config, step, requests)
-        is_saved = is_due and self._try_checkpoint(step, exports, requests)
+        # The timer also brings back a checkpoint that the disk failed, and that one may have been asked for.
+        is_stopgap = not self._has_missed_checkpoint and schedule.is_stopgap(self.config, step, requests)
+        is_saved = is_due and self._try_checkpoint(exports, is_stopgap=is_stopgap, is_last_chance=requests.signalled)
         if requests.files:
             self._on_main(lambda: schedule.remove_request_files(self.folder, requests.files))
         self._try_exports(exports)
@@ -175,6 +177,14 @@ class Saver:
             self._wait_while(self._commands.advance)
             self._prune_if_finite()
             self.has_stopped = True
+
+    def stop_here(self) -> None:
+        """Save the run as its last step left it, when the next one cannot be taken."""
+        target = self.folder / f"global_step{self.position.step}"
+        if self.position.step and not self._on_main(target.exists):
+            self._try_checkpoint([], is_stopgap=False, is_last_chance=True)
+        self._wait_while(self._commands.advance)
+        self.has_stopped = True
 
     def finish(self) -> None:
         """Write `final/`, upload it if asked, and wait for `after_export`."""
@@ -283,12 +293,10 @@ class Saver:
     def _restart_timer(self) -> None:
         self._checkpoint_deadline = time.monotonic() + schedule.seconds_between_checkpoints(self.config)
 
-    def _try_checkpoint(self, step: Step, exports: list[str], requests: Requests) -> bool:
+    def _try_checkpoint(self, exports: list[str], *, is_stopgap: bool, is_last_chance: bool) -> bool:
         self.heartbeat()
         self._progress.engine = self.state.state_dict()
-        self._progress.exports_due = exports
-        # The timer also brings back a checkpoint that the disk failed, and that one may have been asked for.
-        self._progress.is_stopgap = not self._has_missed_checkpoint and schedule.is_stopgap(self.config, step, requests)
+        self._progress.exports_due, self._progress.is_stopgap = exports, is_stopgap
         try:
             target = self.folder / f"global_step{self.position.step}"
             self._on_main(lambda: disk_space.require_room(target, self._sizes.checkpoint))
@@ -296,7 +304,7 @@ class Saver:
             with self._naming_last_good():
                 write_checkpoint(self.folder, self.state, self._progress, self.ranks)
         except StorageError as error:
-            if requests.signalled:
+            if is_last_chance:
                 raise StorageError(f"{error}\nThe run stops unsaved; its earlier checkpoints are whole.") from error
             logger.warning(f"{error}\nEarlier checkpoints are whole. Training goes on, and tries again in a minute.")
             self._has_missed_checkpoint = True

@@ -23,6 +23,7 @@ from lorapipe.dataloader import (
     prepare_data,
     print_summary,
 )
+from lorapipe.dataloader.prompts import PromptEncoder
 from lorapipe.distributed.context import RankContext
 from lorapipe.distributed.links import BEFORE_TRAINING, check_links
 from lorapipe.distributed.ranks import Ranks
@@ -31,7 +32,9 @@ from lorapipe.errors import UserError
 from lorapipe.generation import Decoder, prove_decoding
 from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
 from lorapipe.planner import Hardware, advise, make_loader
+from lorapipe.planner.workload import SamplingLoad
 from lorapipe.reporting import Reporter
+from lorapipe.rewards.functions import RewardFunctions
 from lorapipe.saver import (
     GO_ON_WITH_CHANGED_DATA,
     ExportedTokenizer,
@@ -44,9 +47,12 @@ from lorapipe.saver import (
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.memory import MemoryWatch
 from lorapipe.trainer.metrics import MetricsReducer
+from lorapipe.trainer.policy import Preparer
 from lorapipe.trainer.reference_cache import compute_reference
+from lorapipe.trainer.rollouts import Rollouts, check_columns, open_rewards, reward_columns
 from lorapipe.trainer.run import Run
 from lorapipe.trainer.samples import SampleWriter
+from lorapipe.trainer.start_adapter import StartAdapter
 from lorapipe.trainer.step import TrainStep
 
 logger = logging.getLogger(__name__)
@@ -82,6 +88,14 @@ def load_data(config: Config, ranks: Ranks, resume: Resume | None = None) -> tup
 @contextmanager
 def build_run(config: Config, source: ConfigSource, context: RankContext, *, quantiles: bool = True) -> Iterator[Run]:
     """The run as it is before its first step, even if it is to resume. It holds its folder until the block ends."""
+    with open_rewards(config, context) as rewards, _building(config, source, context, rewards, quantiles) as run:
+        yield run
+
+
+@contextmanager
+def _building(
+    config: Config, source: ConfigSource, context: RankContext, rewards: RewardFunctions | None, quantiles: bool
+) -> Iterator[Run]:
     ranks = context.ranks
     ranks.run_on_rank0(lambda: check_command(config.after_export))
     resume = find_resume(config, ranks)
@@ -89,6 +103,8 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
     if resume:
         resume = check_resume(resume, config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
     start = resume.position if resume else Position()
+    check_columns(rewards, data.sets, ranks)
+    prompts = PromptEncoder(config, tokenizer, data.sets) if config.sampled_tokens else None
 
     with phase("Checking the devices and their kernels"):
         device = start_device()
@@ -97,9 +113,10 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
         model = _open_model(_as_begun(config, resume, hardware, ranks), tokenizer, data, device, hardware, ranks)
     with phase("Planning the stages and their memory"):
         advice = ranks.run_on_rank0(lambda: advise(model.config, model, data, hardware, len(tokenizer)))
-    budget = prove_decoding(model, ranks) if data.sample_prompts else None
-    if budget:
-        budget.check(advice.layout, data.sample_prompts)
+    budget = None
+    if sampling := SamplingLoad.of(config, data):
+        budget = prove_decoding(model, ranks)
+        budget.check(advice.layout, sampling.longest_row)
     loader, eval_loaders = make_loaders(config, model, data, advice.layout)
     if ranks.is_main:
         print_summary(data, loader)
@@ -113,23 +130,31 @@ def build_run(config: Config, source: ConfigSource, context: RankContext, *, qua
     memory = MemoryWatch(config, stage, advice.forecasts, model.device, ranks)
     with memory.explaining():
         engine = make_engine(model, advice.layout, config, ranks, context.progress)
-        reference = compute_reference(config, model, engine, ranks, loader.steps(start), eval_loaders.values())
+        steps, evals = loader.steps(start), eval_loaders.values()
+        reference = compute_reference(config, model, engine, ranks, steps, evals, data.context)
+        has_start = config.sampled_tokens and config.objective.needs_reference
+        start_adapter = StartAdapter(engine, model.trainable_parameters()) if has_start else None
 
     total_steps = loader.total_steps(start)
-    reducer = MetricsReducer(engine, ranks, model.text_config.vocab_size, quantiles)
-    lr_schedule = LrSchedule(config, total_steps, loader.steps_per_epoch)
-    train_step = TrainStep(config, engine, ranks, lr_schedule, reference, reducer)
-    evaluator = Evaluator(config, engine, eval_loaders, reference, reducer)
-    evaluator.warn_if_costly(loader, total_steps)
-    samples = None
+    rollouts = samples = None
     if budget:
         decoder = Decoder(model, engine, budget, context)
-        samples = SampleWriter(data.sample_prompts, decoder, tokenizer, config.seed, context.stop_requested)
+        if prompts:
+            rollouts = Rollouts(config, decoder, prompts, rewards, reward_columns(data.sets), total_steps, context)
+        if data.sample_prompts:
+            samples = SampleWriter(data.sample_prompts, decoder, tokenizer, config.seed, context.stop_requested)
+    start_model = start_adapter.in_place if start_adapter else None
+    preparer = Preparer(config, engine, ranks, data.context, reference, start_model, rollouts)
+    reducer = MetricsReducer(engine, ranks, model.text_config.vocab_size, quantiles)
+    lr_schedule = LrSchedule(config, total_steps, loader.steps_per_epoch)
+    train_step = TrainStep(config, engine, ranks, lr_schedule, preparer, reducer)
+    evaluator = Evaluator(config, engine, eval_loaders, preparer, reducer)
+    evaluator.warn_if_costly(loader, total_steps)
     with Saver(
         config,
         ranks,
         source=source,
-        state=engine,
+        state=start_adapter or engine,
         model=exported_model,
         tokenizer=exported_tokenizer,
         stop_token_ids=data.stop_token_ids,

@@ -11,9 +11,8 @@ from lorapipe.core.phases import phase
 from lorapipe.core.state import Metrics
 from lorapipe.dataloader import PipelineDataLoader
 from lorapipe.engine import ForwardEngine
-from lorapipe.trainer.loss import StepLoss
 from lorapipe.trainer.metrics import MetricsReducer
-from lorapipe.trainer.reference_cache import Reference
+from lorapipe.trainer.policy import Preparer
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ class Evaluator:
     config: Config
     engine: ForwardEngine
     loaders: dict[str, PipelineDataLoader]
-    reference: Reference | None
+    preparer: Preparer
     reducer: MetricsReducer
 
     def is_due_first(self) -> bool:
@@ -44,17 +43,19 @@ class Evaluator:
         return results, time.perf_counter() - started
 
     def _evaluate(self, loader: PipelineDataLoader, advance: Callable[[int], None]) -> Metrics:
-        window, losses = self.config.attention_window(), []
-        for stretch in loader.one_pass():
-            micro_batches = [replace(each, window=window, wants_statistics=True) for each in stretch.micro_batches]
-            losses.append(StepLoss(self.config, micro_batches, self.reference))
-            self.engine.infer(micro_batches, losses[-1])
-            advance(len(stretch.rows))
-        return self.reducer.reduce(losses)
+        window, losses, size = self.config.attention_window(), [], loader.micro_batches_per_step
+        # The whole set is prepared at once, so that the length of a stretch plays no part.
+        planned = [replace(each, window=window, wants_statistics=True) for each in loader.all_micro_batches()]
+        micro_batches, experience = self.preparer.prepare(planned, None)
+        for start in range(0, len(micro_batches), size):
+            losses.append(self.preparer.loss_of(stretch := micro_batches[start : start + size]))
+            self.engine.infer(stretch, losses[-1])
+            advance(sum(len(micro_batch.rows) for micro_batch in stretch))
+        return self.preparer.complete(self.reducer.reduce(losses) if losses else Metrics(), experience)
 
     def warn_if_costly(self, training: PipelineDataLoader, total_steps: int) -> None:
         config = self.config
-        if not self.loaders or not config.eval_steps or not total_steps:
+        if not self.loaders or not config.eval_steps or not total_steps or config.objective.samples_per_row:
             return
         rounds = total_steps // config.eval_steps + config.eval_before_first_step
         rounds += config.eval_after_last_step and total_steps % config.eval_steps > 0

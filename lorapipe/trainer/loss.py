@@ -1,7 +1,7 @@
 """The loss function that the engine calls: the objective and the routers' loss, over the whole step's count."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,10 +21,18 @@ _STEP_METRICS = {"loss", "lr", "epoch", "grad_norm", "entropy", "perplexity", "l
 class StepLoss:
     """Of a step, or of a stretch of an eval set. It keeps what each micro-batch adds to the metrics."""
 
-    def __init__(self, config: Config, micro_batches: Sequence[MicroBatch], reference: Reference | None) -> None:
-        self._objective, self._reference = config.objective, reference
+    def __init__(
+        self,
+        config: Config,
+        micro_batches: Sequence[MicroBatch],
+        reference: Reference | None,
+        reference_tokens: Mapping[tuple[int, int], Tensor] | None = None,
+        count: int | None = None,
+    ) -> None:
+        """`reference_tokens` are by the micro-batch's place. `count` is for a step that has left some rows out."""
+        self._objective, self._reference, self._reference_tokens = config.objective, reference, reference_tokens or {}
         # Counted before the first forward pass, so that the update does not depend on how the rows are cut.
-        self.count = sum(self._objective.count(row) for micro_batch in micro_batches for row in micro_batch.rows)
+        self.count = count or sum(self._objective.count(row) for each in micro_batches for row in each.rows)
         self._divisor = max(1, self.count) if config.loss_reduction == "mean" else 1
         self._balancing_coef, self._micro_batch_count = config.load_balancing_loss_coef, len(micro_batches)
         self.values: dict[str, list[Tensor]] = defaultdict(list)
@@ -48,7 +56,8 @@ class StepLoss:
         if not micro_batch.rows:
             return Loss(log_probs)  # A filler has no tokens, but its backward pass must still run.
         reference = self._reference.look_up(micro_batch) if self._reference else None
-        terms = self._objective.loss(SequenceScores(micro_batch.rows, log_probs, reference))
+        reference_tokens = self._reference_tokens.get(micro_batch.place)
+        terms = self._objective.loss(SequenceScores(micro_batch.rows, log_probs, reference, reference_tokens))
         name = type(self._objective).__name__
         if not (isinstance(terms, Loss) and isinstance(terms.value, Tensor)):
             raise UserError(f"{name}.loss must return Loss(tensor), from lorapipe.objectives.")

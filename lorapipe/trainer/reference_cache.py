@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from lorapipe.config import Config
-from lorapipe.core.batch import MicroBatch, Row, Step
+from lorapipe.core.batch import MicroBatch, Row, Step, regrouped
 from lorapipe.core.cache_folder import cache_folder
 from lorapipe.core.stages import Predictions
 from lorapipe.dataloader import PipelineDataLoader
@@ -47,27 +47,34 @@ def compute_reference(
     ranks: Ranks,
     steps: Iterable[Step],
     evals: Iterable[PipelineDataLoader],
+    context: int,
 ) -> Reference | None:
     """Score the rows of the steps and the eval sets that no earlier run has scored, if the objective needs that.
 
     Collective. The weights must still be those of step 0.
     """
     objective = config.objective
-    if not objective.needs_reference:
+    if not objective.needs_reference or objective.samples_per_row:
         return None
     fingerprint = ranks.run_on_rank0(lambda: model_fingerprint(model))
     path = cache_folder(config.cache_dir) / "reference" / f"{fingerprint}.jsonl"
     known = ranks.run_on_rank0(lambda: _read(path) if model.is_built_in else {})
-    needed = chain(
-        ((config.attention_window(step.number), step) for step in steps),
-        ((config.attention_window(), stretch) for loader in evals for stretch in loader.one_pass()),
+    passes = chain(
+        ((config.attention_window(step.number), step.micro_batches) for step in steps),
+        ((config.attention_window(), loader.all_micro_batches()) for loader in evals),
+    )
+    needed = (
+        replace(micro_batch, window=window)
+        for window, own in passes
+        for companions in [objective.companions([row for each in own for row in each.rows], context)]
+        for micro_batch in (*own, *regrouped(companions, own))
     )
     name, row = type(objective).__name__, "pair" if objective.rows == RowKind.PAIRS else "row"
     logger.info("Scoring the %ss with the model as it starts, which is %s's reference.", row, name)
     computed = 0
     for _, group in groupby(_missing(needed, known), key=lambda micro_batch: micro_batch.window):
         while stretch := list(islice(group, MICRO_BATCHES_PER_RANK * ranks.world_size)):
-            scored = {key: value for share in ranks.gather(_score(engine, stretch)) for key, value in share.items()}
+            scored = score_rows(engine, ranks, stretch)
             known |= scored
             if ranks.is_main and model.is_built_in:
                 _append(path, scored)
@@ -78,19 +85,18 @@ def compute_reference(
     return Reference(known)
 
 
-def _missing(needed: Iterable[tuple[int | None, Step]], known: LogProbs) -> Iterator[MicroBatch]:
+def _missing(needed: Iterable[MicroBatch], known: LogProbs) -> Iterator[MicroBatch]:
     """The run's own micro-batches, so that before the first update the model and its reference round alike."""
     seen = set(known)
-    for window, step in needed:
-        for micro_batch in step.micro_batches:
-            rows = {key: row for row in micro_batch.rows if (key := _key(row, window)) not in seen}
-            seen.update(rows)
-            if rows:
-                yield replace(micro_batch, rows=tuple(rows.values()), window=window)
+    for micro_batch in needed:
+        rows = {key: row for row in micro_batch.rows if (key := _key(row, micro_batch.window)) not in seen}
+        seen.update(rows)
+        if rows:
+            yield replace(micro_batch, rows=tuple(rows.values()))
 
 
-def _score(engine: ForwardEngine, micro_batches: Sequence[MicroBatch]) -> LogProbs:
-    """Only the ranks that hold the head get any, each for its replica's share."""
+def score_rows(engine: ForwardEngine, ranks: Ranks, micro_batches: Sequence[MicroBatch]) -> LogProbs:
+    """Collective, with the model as it is."""
     scored: LogProbs = {}
 
     def keep(predictions: Predictions, micro_batch: MicroBatch) -> Tensor:
@@ -100,7 +106,7 @@ def _score(engine: ForwardEngine, micro_batches: Sequence[MicroBatch]) -> LogPro
         return predictions.log_probs.sum()
 
     engine.infer(micro_batches, keep)
-    return scored
+    return {key: value for share in ranks.gather(scored) for key, value in share.items()}
 
 
 def _key(row: Row, window: int | None) -> str:

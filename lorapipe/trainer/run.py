@@ -7,6 +7,7 @@ from lorapipe.config import Config
 from lorapipe.core.batch import Position
 from lorapipe.dataloader import PipelineDataLoader
 from lorapipe.distributed.context import RankContext
+from lorapipe.errors import RewardError, StepAbandoned
 from lorapipe.reporting import Reporter, Summary
 from lorapipe.saver import Saver
 from lorapipe.saver.exports import BEST, FINAL
@@ -44,7 +45,13 @@ def train(run: Run) -> Summary:
     # The trackers close last, so that no save waits for them.
     with run.reporter:
         with run.context.watching(), run.memory.explaining():
-            _take_steps(run, start)
+            try:
+                _take_steps(run, start)
+            except StepAbandoned:
+                run.saver.stop_here()
+            except RewardError as error:
+                run.saver.stop_here()
+                raise RewardError(f"{error}\n{_how_to_go_on(run.saver)}") from None
         # The watchdog is off here, since an upload may take long without being a stall.
         if not run.saver.has_stopped:
             run.saver.finish()
@@ -59,11 +66,23 @@ def _take_steps(run: Run, start: Position) -> None:
         run.reporter.train_step(step, metrics)
         if step.number == start.step + 1:
             run.memory.compare(has_optimizer_state=start.step > 0 and run.config.load_optimizer_states)
-        if run.evaluator.is_due(step):
-            run.evaluate(step.number)
+        try:
+            if run.evaluator.is_due(step):
+                run.evaluate(step.number)
+        except StepAbandoned:
+            pass  # The saver hears of the request too.
+        except RewardError:
+            run.saver.after_step(step, metrics.scalars)
+            raise
         run.saver.after_step(step, metrics.scalars)
         if run.saver.has_stopped:
             return
+
+
+def _how_to_go_on(saver: Saver) -> str:
+    if not saver.position.step:
+        return "Nothing had been trained yet."
+    return f"The run is saved after step {saver.position.step}. Mend that, and add --resume_from_checkpoint to go on."
 
 
 def _summarize(saver: Saver, start: Position, seconds: float) -> Summary:

@@ -28,4 +28,4 @@ class SampleWriter:
             for reply in self.decoder.stream(replies, self.stop_requested):
                 advance(reply.is_finished)
         finished = (reply for reply in replies if reply.is_finished)
-        return [Sample(reply.row, self.tokenizer.decode(reply.prompt.ids), reply.as_row()) for reply in finished]
+        return [Sample(reply.row, reply.prompt_text, reply.as_row()) for reply in finished]

@@ -16,7 +16,7 @@ from lorapipe.engine.usage import peak_memory_bytes
 from lorapipe.models.lora.norms import cap_adapter_norms
 from lorapipe.trainer.loss import StepLoss
 from lorapipe.trainer.metrics import MetricsReducer, histogram
-from lorapipe.trainer.reference_cache import Reference
+from lorapipe.trainer.policy import Preparer
 
 logger = logging.getLogger(__name__)
 
@@ -40,19 +40,24 @@ class TrainStep:
         engine: Engine,
         ranks: Ranks,
         lr_schedule: LrSchedule,
-        reference: Reference | None,
+        preparer: Preparer,
         reducer: MetricsReducer,
     ) -> None:
         self._config, self._engine, self._ranks = config, engine, ranks
-        self._lr_schedule, self._reference, self._reducer = lr_schedule, reference, reducer
+        self._lr_schedule, self._preparer, self._reducer = lr_schedule, preparer, reducer
 
     def __call__(self, step: Step, *, detailed: bool) -> Metrics:
         """The metrics that cost something are taken only when `detailed`."""
         config, engine = self._config, self._engine
         started = time.perf_counter()
         lr, window = self._lr_schedule.at(step.number), config.attention_window(step.number)
-        micro_batches = [replace(each, window=window, wants_statistics=detailed) for each in step.micro_batches]
-        loss = StepLoss(config, micro_batches, self._reference)
+        planned = [replace(each, window=window, wants_statistics=detailed) for each in step.micro_batches]
+        micro_batches, experience = self._preparer.prepare(planned, step.number)
+        micro_batches = micro_batches or [replace(planned[0], rows=())]  # The optimizer still steps.
+        loss, tokens = (
+            self._preparer.loss_of(micro_batches, experience.count),
+            sum(each.tokens for each in micro_batches),
+        )
         update = engine.train(micro_batches, loss, lr)
 
         adapter_norms = torch.empty(0)
@@ -63,6 +68,7 @@ class TrainStep:
             metrics = self._skip(step, update, loss)
         else:
             metrics = self._reducer.reduce([loss], sum_loss=config.loss_reduction == "sum")
+            metrics = self._preparer.complete(metrics, experience)
             metrics.scalars["grad_norm"] = update.grad_norm
 
         # These are read last, when the metrics have already waited for all of the step's work.
@@ -72,12 +78,12 @@ class TrainStep:
             _RankReport(engine.stage, engine.replica, engine.computed_tokens, busy_seconds, peak, norms)
         )
         seconds = time.perf_counter() - started
-        engine.counters["total_tokens"] += step.tokens
+        engine.counters["total_tokens"] += tokens
         engine.counters["total_tokens_with_padding"] += sum(r.computed_tokens for r in reports if r.stage == 0)
-        metrics.scalars |= {"lr": lr, "epoch": step.epochs_done, "tokens_per_second": step.tokens / seconds}
+        metrics.scalars |= {"lr": lr, "epoch": step.epochs_done, "tokens_per_second": tokens / seconds}
         if detailed:
             metrics.scalars |= engine.counters
-            metrics.scalars["tokens_per_second_per_device"] = step.tokens / seconds / self._ranks.world_size
+            metrics.scalars["tokens_per_second_per_device"] = tokens / seconds / self._ranks.world_size
             self._add_rank_reports(metrics, reports, seconds)
         return metrics
 
@@ -104,7 +110,7 @@ class TrainStep:
                 "Step %d overflowed float16. The loss scale is now %g.", step.number, self._engine.loss_scale.value
             )
             return Metrics()
-        names = [f"{row.dataset} row {row.index + 1}" for row in step.rows]
+        names = [row.name for row in step.rows]
         more = f" and {len(names) - NAMED_ROWS} more" if len(names) > NAMED_ROWS else ""
         logger.warning(
             "Skipped step %d, whose loss or gradient is not finite. It had %s%s.",

@@ -52,7 +52,8 @@ def assert_drawn_from(tokens, distribution):
 def test_tokens_follow_the_stock_distribution(reference, settings):
     prompt = Prompt(tuple(PROMPTS[0]), 1, frozenset())
     logits = reference(torch.tensor([prompt.ids])).logits[0, -1].detach().expand(DRAWS, -1)
-    tokens = Sampler(Sampling(**settings))(logits, [Reply(prompt, None, seed=0, row=n).next_seed for n in range(DRAWS)])
+    draws = Sampler(Sampling(**settings))(logits, [Reply(prompt, None, seed=0, row=row) for row in range(DRAWS)])
+    tokens = [draw.token for draw in draws]
     assert_drawn_from(tokens, stock_distribution(reference, PROMPTS[0], **settings))
     with pytest.raises(AssertionError):
         assert_drawn_from(tokens, stock_distribution(reference, PROMPTS[0], **settings | {"temperature": 0.4}))
@@ -72,6 +73,13 @@ def test_a_reply_depends_on_neither_the_layout_nor_its_neighbours(llama, tmp_pat
     others = [[7, 7, 7] if row % 3 == 1 else prompt for row, prompt in enumerate(PROMPTS)]
     found = generate(tmp_path / "three", config | {"pipeline_stages": 3}, *flags, prompts=others)
     assert [reply == before for reply, before in zip(found, replies, strict=True)] == [n % 3 != 1 for n in range(11)]
+
+
+def test_no_stop_token_comes_before_min_new_tokens():
+    reply, sampler = Reply(Prompt((1,), 9, frozenset([2])), None, seed=0, row=0), Sampler(Sampling(min_new_tokens=3))
+    while not reply.is_finished:
+        reply.append(*sampler(torch.tensor([[0.0, -99, 50]]), [reply])[0])
+    assert (reply.ids, reply.log_probs) == ([0, 0, 0, 2], [-50, -50, -50, 0])
 
 
 def test_each_of_the_five_numbers_changes_the_seed():

@@ -31,7 +31,7 @@ def schedule(prompts, caching="packed", replicas=1, **sampling):
         ticks.append([list(filter(None, pipeline)) for pipeline in pipelines])
         for replica, pipeline in enumerate(pipelines):
             if done := pipeline[-1]:
-                scheduler.finish(replica, done, [0] * len(done.replies))
+                scheduler.finish(replica, done, [(0, 0.0)] * len(done.replies))
     return replies, ticks
 
 

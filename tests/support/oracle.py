@@ -78,12 +78,15 @@ def total_norm(gradients):
     return torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
 
 
-def one_step(folder, model, rows, *, ranks=None, prepare=None, gpu=False, check=True, **keys):
+def one_step(
+    folder, model, rows, *, ranks=None, prepare=None, gpu=False, check=True, dataset_type="pretokenized", **keys
+):
     """Train one step on all of `rows`. With beta1 at zero, Adam's first moment is the gradient that it was given."""
     folder.mkdir(parents=True, exist_ok=True)
+    typed = {"dataset_type": dataset_type} if dataset_type else {}
     config = {
         "model": model,
-        "datasets": [{"dataset_path": write_rows(folder / "rows.jsonl", rows), "dataset_type": "pretokenized"}],
+        "datasets": [{"dataset_path": write_rows(folder / "rows.jsonl", rows), **typed}],
         "micro_batch_size_per_gpu": 3,
         "gradient_accumulation_steps": len(rows),
         "gradient_clipping": 0,

@@ -18,6 +18,7 @@ def check_conflicts(config: Config, world_size: int | None, findings: Findings) 
     if config.trains:
         checks += [_unavailable(config), _zero(config), _trainable(config), _targets(config)]
         checks += [_global_batch(config, world_size), _recipe(config)]
+    checks.append(_sampling_objective(config))
     for message, *keys in chain(*checks, _generating(config)):
         findings.mistake(message, *keys)
 
@@ -28,8 +29,32 @@ def _generating(config: Config) -> Conflicts:
     reason = "zero_stage = 3 keeps no layer whole on any GPU, so"
     if not config.trains:
         yield f"{reason} it only trains. Add --set zero_stage=0 --set pipeline_stages=auto.", "zero_stage"
+    elif config.objective.samples_per_row:
+        yield f"{reason} the objective cannot sample. Use pipeline_stages instead.", "zero_stage"
     elif config.sample_prompts:
         yield f"{reason} it cannot answer sample_prompts. Remove them, or use pipeline_stages.", "sample_prompts"
+
+
+def _sampling_objective(config: Config) -> Conflicts:
+    objective = config.objective
+    if config.rejected_sampling and (config.rl is None or config.rl.method != "dpo"):
+        yield (
+            "rejected_sampling is a kind of DPO. Add [rl] with method = 'dpo', or remove it.",
+            "rejected_sampling",
+            "rl",
+        )
+    if not objective.samples_per_row:
+        return
+    if objective.needs_reference and config.full_fine_tune:
+        yield (
+            "rejected_sampling and rl.grpo_beta hold samples against the starting adapter, and with full_fine_tune "
+            "that would be a second model. Train an adapter, or do without them.",
+            "full_fine_tune",
+        )
+    if objective.samples_per_row > 1 and config.sampling.temperature == 0:
+        yield "sampling.temperature = 0 makes all samples of a prompt the same. Raise it.", "sampling.temperature"
+    if isinstance(config.sliding_window, tuple):
+        yield "an objective that samples needs one sliding_window, and not a list.", "sliding_window"
 
 
 def _unavailable(config: Config) -> Conflicts:
@@ -220,6 +245,9 @@ def _datasets(config: Config) -> Conflicts:
                         f"{key}.{name} = {size:g} must be a share below 1, or a whole number of rows.",
                         f"{key}.{name}",
                     )
-            if config.objective.rows == RowKind.PAIRS and entry.dataset_type in ("textfile", "doclist", "megatron"):
-                kind = f"{key}.dataset_type"
-                yield f"[rl] needs preference pairs, but {kind} = '{entry.dataset_type}' is plain text.", kind
+            rows, kind = config.objective.rows, f"{key}.dataset_type"
+            if rows != RowKind.SEQUENCES and entry.dataset_type in ("textfile", "doclist", "megatron"):
+                needed = {RowKind.PAIRS: "preference pairs", RowKind.LABELLED: "rows with a label"}.get(rows, "prompts")
+                yield f"[rl] needs {needed}, but {kind} = '{entry.dataset_type}' is plain text.", kind
+            if rows == RowKind.PROMPTS and entry.overlong == "truncate":
+                yield f"{key}.overlong = 'truncate' would have the model go on from half a prompt.", f"{key}.overlong"

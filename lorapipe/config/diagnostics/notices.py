@@ -6,6 +6,7 @@ from typing import Any
 
 from lorapipe.config.findings import Findings, listed, show
 from lorapipe.config.schema import Config
+from lorapipe.objectives import RowKind
 
 Unused = Iterator[tuple[str, list[str]]]
 """Each is a reason, and the keys that it leaves without effect."""
@@ -97,6 +98,11 @@ def _recipe(config: Config) -> Unused:
         yield "without optimizer.use_loraplus", ["optimizer.loraplus_lr_ratio"]
     if config.loss_type == "cross_entropy_loss":
         yield "with loss_type = 'cross_entropy_loss'", ["focal_loss_gamma"]
+    if not config.rejected_sampling:
+        yield "without rejected_sampling", ["rejected_sampling_max_new_tokens"]
+    if config.objective.rows == RowKind.PROMPTS:
+        names = (f"datasets.{index}.train_on" for index in range(len(config.datasets)))
+        yield "on prompts, of which only the samples are trained", list(names)
     if rl := config.rl:
         others = sorted(rl.model_fields_set - {"method", *type(rl.objective).model_fields})
         yield f"with rl.method = '{rl.method}'", [f"rl.{name}" for name in others]

@@ -54,9 +54,6 @@ _OTHER_NAMES = {
 
 def report_unknown_key(table: str, name: str, findings: Findings) -> None:
     key = dotted(table, name)
-    if name.startswith("rejected_sampling"):
-        findings.reject(key, f"{name} belongs to qlora-pipe's rejected sampling, which lorapipe lacks. Remove it.")
-        return
     meant = _meant(table, name)
     if meant is None:
         findings.reject(key, f"unknown key {key}. docs/config.md lists the keys.")

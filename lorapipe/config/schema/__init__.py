@@ -14,6 +14,7 @@ from lorapipe.config.schema.reporting import ReportingKeys
 from lorapipe.config.schema.sampling import SamplingKeys
 from lorapipe.config.schema.saving import SavingKeys
 from lorapipe.objectives import Objective
+from lorapipe.objectives.online_dpo import OnlineDPO
 from lorapipe.objectives.sft import SFT
 
 
@@ -51,7 +52,17 @@ class Config(
 
     @property
     def objective(self) -> Objective:
-        return self.rl.objective if self.rl else SFT(loss_type=self.loss_type, gamma=self.focal_loss_gamma or 0.0)
+        if self.rl is None:
+            return SFT(loss_type=self.loss_type, gamma=self.focal_loss_gamma or 0.0)
+        is_online = self.rejected_sampling and self.rl.method == "dpo"
+        objective = OnlineDPO(dpo_beta=self.rl.dpo_beta) if is_online else self.rl.objective
+        return objective.sampling_at(self.sampling.temperature)
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The most that the objective adds to a row."""
+        own = self.rejected_sampling_max_new_tokens if self.rejected_sampling else None
+        return (own or self.sampling.max_new_tokens) if self.objective.samples_per_row else 0
 
     @property
     def peak_lr(self) -> float:

@@ -61,7 +61,7 @@ class DatasetEntry(Table):
     revision: str | None = None
     """A Hub dataset's branch, tag or commit. Default: its newest commit."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
-    """In a conversation: every reply, the last reply, or every token."""
+    """In a conversation: every reply, the last reply, or every token. Under KTO the default is the last."""
     overlong: Literal["truncate", "drop"] | None = None
     """What becomes of a row longer than `sequence_len`. Default: `drop` for `pretokenized` and `axolotl`, else cut."""
     on_bad_row: Literal["error", "skip"] = "error"

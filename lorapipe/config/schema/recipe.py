@@ -84,3 +84,7 @@ class LossKeys(Table):
     """The weight of the routers' load-balancing loss in a mixture of experts."""
     rl: Rl | None = None
     """Train with another objective than the supervised one, such as DPO on preference pairs."""
+    rejected_sampling: Annotated[bool, OnResume.FIXED] = False
+    """With `rl.method = 'dpo'` and supervised rows: the model's own sample is each row's rejected reply."""
+    rejected_sampling_max_new_tokens: Annotated[PositiveInt | None, OnResume.OBJECTIVE] = None
+    """The longest such sample. Default: `sampling.max_new_tokens`."""

@@ -7,6 +7,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from lorapipe.config.schema.data import Columns
 from lorapipe.config.schema.table import OnResume, Table
 
+NOT_DECIDING = ("batch_size", "cache_gib")
+"""The keys that change no token."""
+
 
 class Sampling(Table):
     temperature: NonNegativeFloat = 1
@@ -21,6 +24,8 @@ class Sampling(Table):
     """Apply the temperature after those three filters, instead of before."""
     max_new_tokens: PositiveInt = 256
     """The longest reply, with its stop token."""
+    min_new_tokens: NonNegativeInt = 0
+    """No stop token is drawn until a reply has so many tokens."""
     batch_size: PositiveInt = 32
     """The most rows that go through the layers together. A pipeline has one such group in flight for each stage."""
     cache_gib: PositiveFloat | None = None
@@ -37,4 +42,4 @@ class SamplingKeys(Table):
     sample_prompts: Annotated[str | tuple[str, ...] | None, OnResume.FREE] = None
     """A file of prompts, or a list of questions. The model answers them at each eval, into `samples.jsonl`."""
     sampling: Annotated[Sampling, OnResume.FREE] = Sampling()
-    """How replies are drawn, for `sample_prompts`, `lorapipe generate` and `lorapipe chat`."""
+    """How replies are drawn, for `sample_prompts`, `lorapipe generate`, `lorapipe chat`, GRPO and online DPO."""

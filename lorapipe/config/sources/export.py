@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lorapipe.config.schema.data import BatchKeys, DataKeys
+from lorapipe.config.schema.data import BatchKeys, DataKeys, DatasetEntry
 from lorapipe.config.schema.model import ContextKeys, ModelKeys
 from lorapipe.config.schema.recipe import LossKeys
 from lorapipe.errors import UserError
@@ -39,6 +39,9 @@ def values_of_export(folder: Path) -> dict[str, Any]:
     run = _read(folder.resolve().parent / "resolved_config.json") if (folder / "lorapipe.json").is_file() else {}
     recorded, resolved = run.get("config", {}), run.get("resolved", {})
     values = without_none({key: value for key, value in recorded.items() if key in _FROM_THE_RUN})
+    for entry in (*values.get("datasets", ()), *values.get("eval_datasets", ())):
+        if entry.get("train_on") == DatasetEntry.model_fields["train_on"].default:
+            del entry["train_on"]  # The record has every key, and an objective may have a default of its own.
     # ZeRO-3 is for a model that fits no single GPU.
     values["pipeline_stages"] = (
         "auto" if recorded.get("zero_stage", 3) == 3 else resolved.get("pipeline_stages", "auto")

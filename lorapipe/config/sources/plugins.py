@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from lorapipe.config.findings import Findings, show
@@ -23,17 +24,37 @@ def import_plugins(values: dict[str, Any], findings: Findings) -> None:
         return
     for index, plugin in enumerate(plugins):
         try:
-            plugins[index] = _import(plugin, search_folders(findings.path))
+            module = import_plugin(plugin, search_folders(findings.path))
+            plugins[index] = plugin if _is_module_name(plugin) else module.__file__
         except (Exception, SystemExit) as error:
-            findings.mistake(f"plugins: {show(plugin)}: {_cause(error)}", "plugins")
+            findings.mistake(f"plugins: {show(plugin)}: {describe_failure(error)}", "plugins")
             findings.unreadable.add("rl")
 
 
-def _import(plugin: str, folders: Sequence[Path]) -> str:
-    if not plugin.endswith(".py") and all(part.isidentifier() for part in plugin.split(".")):
+def find_rewards(values: dict[str, Any], findings: Findings) -> None:
+    """Makes the files' paths in `rl.rewards` absolute. A process of its own will import them."""
+    rewards = values["rl"].get("rewards") if isinstance(values.get("rl"), dict) else None
+    for index, reward in enumerate(rewards if isinstance(rewards, list) else ()):
+        place, _, function = str(reward).rpartition(":")
+        try:
+            if not place or not function.isidentifier():
+                raise UserError("write it as 'file.py:function'.")
+            if _is_module_name(place):
+                _search_too(search_folders(findings.path))
+            else:
+                values["rl"]["rewards"][index] = f"{find_file(place, search_folders(findings.path))}:{function}"
+        except UserError as error:
+            findings.mistake(f"rl.rewards: {show(reward)}: {error}", "rl.rewards")
+
+
+def _is_module_name(plugin: str) -> bool:
+    return not plugin.endswith(".py") and all(part.isidentifier() for part in plugin.split("."))
+
+
+def import_plugin(plugin: str, folders: Sequence[Path]) -> ModuleType:
+    if _is_module_name(plugin):
         _search_too(folders)
-        import_module(plugin)
-        return plugin
+        return import_module(plugin)
     path = find_file(plugin, folders)
     # By its content, so that a file that was edited is imported again, and no file hides an installed module.
     name = f"plugin_{hashlib.sha256(os.fsencode(path) + Path(path).read_bytes()).hexdigest()[:16]}"
@@ -48,14 +69,14 @@ def _import(plugin: str, folders: Sequence[Path]) -> str:
         except BaseException:
             del sys.modules[name]
             raise
-    return path
+    return sys.modules[name]
 
 
 def _search_too(folders: Sequence[Path]) -> None:
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
 
 
-def _cause(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     if isinstance(error, UserError):
         return str(error)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]

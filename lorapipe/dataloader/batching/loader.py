@@ -73,6 +73,10 @@ class PipelineDataLoader:
         """Every row exactly once, in the same micro-batches each time."""
         return self._slices(self._plan(None), _BEGINNING, lambda position: position.epoch > 0)
 
+    def all_micro_batches(self) -> list[MicroBatch]:
+        """Those of `one_pass`."""
+        return [micro_batch for stretch in self.one_pass() for micro_batch in stretch.micro_batches]
+
     def micro_batch_lengths(self) -> list[list[int]]:
         """For each micro-batch of the first epoch, the tokens that each of its sequences computes."""
         plan = self._plan(0)

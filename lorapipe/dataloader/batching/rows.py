@@ -40,7 +40,8 @@ class RowSet:
         number = int(np.searchsorted(self._starts, place, side="right")) - 1
         selection = self.selections[number]
         row = int(selection.rows[place - self._starts[number]])
-        return Row(selection.name, int(selection.store.facts["index"][row]), selection.store.sequences(row))
+        store = selection.store
+        return Row(selection.name, int(store.facts["index"][row]), store.sequences(row), store.values(row))
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))

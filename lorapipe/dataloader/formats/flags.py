@@ -28,6 +28,7 @@ _ROLES = {
 }
 """Names that other trainers give a meaning, or that plainly have one."""
 _BAD_VERDICTS = frozenset({"-1", "bad", "down", "thumbs_down", "dislike", "disliked", "undesirable", "rejected"})
+_GOOD_VERDICTS = frozenset({"good", "up", "thumbs_up", "like", "liked", "desirable", "chosen"})
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -67,6 +68,21 @@ def take_masked_spans(fields: Fields, text: str) -> list[Span] | None:
     return masked
 
 
+def take_verdict(fields: Fields) -> bool:
+    """Whether the row's reply was liked."""
+    keys = ["label"] if "label" in fields else [key for key in fields.left if _role_of(key) in ("verdict", "objection")]
+    if len(keys) != 1:
+        found = " and ".join(repr(fields.left[key]) for key in keys)
+        raise BadRowError(f"the row needs one 'label' that is true or false, and has {found or 'none'}")
+    name, value = fields.left[keys[0]], fields.take(keys[0])
+    word = "_".join(str(value).casefold().split())
+    if _number(value) == 1 or word in _GOOD_VERDICTS:
+        return _role_of(keys[0]) == "verdict"
+    if _number(value) in (0, -1) or word in _BAD_VERDICTS:
+        return _role_of(keys[0]) == "objection"
+    raise BadRowError(f"{name!r} must be true or false, and is {excerpt(value)}")
+
+
 def refuse_bad_verdict(fields: Fields, reply: str) -> None:
     """A label that merely repeats the reply is a class, not a verdict."""
     for key in [key for key in fields.left if _role_of(key) in ("verdict", "objection")]:
@@ -79,8 +95,8 @@ def refuse_bad_verdict(fields: Fields, reply: str) -> None:
             raise _refusal(
                 fields,
                 key,
-                "that marks the reply as a bad one. Learning from such labels is KTO, which is not available. "
-                "on_bad_row = 'skip' keeps only the liked rows",
+                "that marks the reply as a bad one. KTO learns from a 'label' on each row: add [rl] with "
+                "method = 'kto'. Or on_bad_row = 'skip' keeps only the liked rows",
             )
 
 

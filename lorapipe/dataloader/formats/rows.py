@@ -11,6 +11,7 @@ from lorapipe.dataloader.formats.messages import PREFIX, MessageReader
 from lorapipe.dataloader.formats.table import FormatTable
 from lorapipe.dataloader.formats.tokens import take_tokens
 from lorapipe.dataloader.source import Source
+from lorapipe.objectives import RowKind
 
 _ALPACA_PROMPT = (
     "Below is an instruction that describes a task{pairing}. "
@@ -25,19 +26,27 @@ class RowFormatReader:
     def __init__(self, source: Source) -> None:
         self._source, self._table, self._ledger = source, FormatTable(source), Ledger(source.ignore_columns)
         self._messages = MessageReader(source.columns, source.roles, self._ledger)
-        self._conversations = ConversationReader(self._messages, source.train_on)
+        self._conversations = ConversationReader(
+            self._messages, "all" if source.rows == RowKind.PROMPTS else source.train_on
+        )
         self._matches: dict[tuple[str, ...], tuple[str, dict[str, str]]] = {}
         self._variables: set[str] = set()
         self.is_header = self._table.is_header
 
-    def read(self, row: Any) -> tuple[str, Example]:
-        """The name of the row's format, and what it holds: nothing, if it is flagged as not to be trained."""
-        if isinstance(row, Document):
+    def read(self, row: Any, values: dict[str, Any] | None = None) -> tuple[str, Example]:
+        """The name of the row's format, and what it holds: nothing, if it is flagged as not to be trained.
+
+        With `values`, the row must have a label, which is put there.
+        """
+        if isinstance(row, Document) and values is None:
             return "text", (row,)
         row_format, fields = self._open(row)
         example = self._take(row_format, fields)
         if isinstance(example[0], Conversation):
             self._variables.update(example[0].variables)
+        if values is not None and len(example) == 1:
+            values["label"] = flags.take_verdict(fields)
+            example = (Completion("", example[0].text),) if isinstance(example[0], Document) else example
         if fields.left:
             if flags.take_flag(fields) is False:
                 return row_format, ()
@@ -47,9 +56,13 @@ class RowFormatReader:
             fields.report_unread()
         return row_format, example
 
-    def read_prompt(self, row: Any) -> Document | Completion | Conversation | Tokens:
-        """Whatever the row's flags say of training on it. Of a pair, the chosen side."""
-        return self._take(*self._open(row))[0]
+    def read_prompt(self, row: Any) -> tuple[Document | Completion | Conversation | Tokens, bool]:
+        """Whatever the row's flags say; of a pair, the chosen side. Also whether it was given as messages."""
+        row_format, fields = self._open(row)
+        has_messages = "messages" in fields or any(
+            map(self._messages.holds_messages, map(fields.peek, ("prompt", "chosen")))
+        )
+        return self._take(row_format, fields)[0], has_messages
 
     def unread(self, template_reads: Callable[[str], bool]) -> list[str]:
         """The columns and fields of the rows so far that made no difference to their tokens."""

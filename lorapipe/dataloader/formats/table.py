@@ -8,6 +8,7 @@ from lorapipe.dataloader.examples import BadRowError, excerpt
 from lorapipe.dataloader.formats.fields import plain
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import did_you_mean
+from lorapipe.objectives import RowKind
 
 PROMPT_NAMES = (
     *("prompt", "instruction", "instructions", "question", "query", "problem", "human", "user"),
@@ -67,8 +68,6 @@ _LOOSE = (
     Format("prompt and completion", {"prompt": ("input",), "completion": REPLY_NAMES}),
     Format("messages", {"messages": _CONVERSATION_NAMES[1:]}),
 )
-PROMPTS = "prompts"
-"""The type of a source whose rows need no reply."""
 _BARE = (_exactly("prompt", "prompt"), _exactly("instruction", "instruction"))
 _LOOSE_BARE = (Format("prompt", {"prompt": PROMPT_NAMES[:-1]}), Format("prompt", {"prompt": ("input",)}))
 _FORMATS_OF_TYPE = {
@@ -95,7 +94,7 @@ class FormatTable:
             usual, key=lambda each: not (each.needs.keys() <= asked or asked & {*each.needs} - {"prompt"})
         )
         self._formats = self._usual + (loose if source.dataset_type != "alpaca" else [])
-        if source.dataset_type == PROMPTS:
+        if source.rows == RowKind.PROMPTS:
             self._usual = [*_BARE[:1], *self._usual]
             formats = [*self._formats, *_BARE, *_LOOSE_BARE]
             self._formats = sorted(formats, key=lambda each: each.name == "text" and "text" not in asked)
@@ -163,7 +162,7 @@ class FormatTable:
         known = "; ".join(" + ".join(sorted(each.needs)) for each in self._usual)
         keys = {"text": ["text"], "preference": ["prompt", "chosen", "rejected"], "pretokenized": ["input_ids"]}
         wanted = keys.get(self._usual[0].name) if self._source.dataset_type else None
-        wanted = ["prompt"] if self._source.dataset_type == PROMPTS else wanted
+        wanted = ["prompt"] if self._source.rows == RowKind.PROMPTS else wanted
         wanted = wanted or (["prompt", "completion"] if len(row) > 1 else ["text"])
         mapping = ", ".join(f"{key} = '...'" for key in wanted)
         return (

@@ -20,9 +20,10 @@ from lorapipe.dataloader.readers.listing import Listing, list_files
 from lorapipe.dataloader.readers.record import IsHeader, Record, Unread, is_unicode
 from lorapipe.dataloader.readers.saved import list_saved, read_saved, saved_folder
 from lorapipe.dataloader.readers.spreadsheets import data_rows
-from lorapipe.dataloader.readers.text import read_text
+from lorapipe.dataloader.readers.text import read_lines, read_text
 from lorapipe.dataloader.source import Source
 from lorapipe.errors import UserError, did_you_mean
+from lorapipe.objectives import RowKind
 
 
 class Reader:
@@ -62,6 +63,8 @@ class Reader:
 
     @property
     def is_running_text(self) -> bool:
+        if self.source.rows == RowKind.PROMPTS:
+            return False
         return bool(self.files) and all(self._format(path) == "text" for path in self.files)
 
     def content(self) -> list[str]:
@@ -90,7 +93,7 @@ class Reader:
 
                 return data_rows(read_table(path, kind), is_header, self.unread)
             case "text":
-                return read_text(path)
+                return read_lines(path) if self.source.rows == RowKind.PROMPTS else read_text(path)
         endings = ", ".join(ending for ending, name in FORMATS.items() if name != "megatron")
         raise UserError(
             f"{path}: rows cannot be read from this kind of file. Known endings: {endings}. "

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lorapipe.dataloader.examples import Document
+from lorapipe.dataloader.examples import BadRowError, Document
 from lorapipe.dataloader.readers.files import open_text
 from lorapipe.dataloader.readers.record import NOT_UTF8, Record
 from lorapipe.errors import UserError
@@ -31,6 +31,15 @@ def read_text(path: Path) -> Iterator[Record]:
                 raise UserError(f"{path}, line {line}: {cause}.")
             yield Record(f"{path}, line {line}", Document(text, begins, ends=not ahead), len(text))
             text, line, begins = ahead, line + text.count("\n"), False
+
+
+def read_lines(path: Path) -> Iterator[Record]:
+    """Where a text file holds prompts, each line is one."""
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                row = BadRowError(NOT_UTF8) if _NOT_TEXT.search(line) else line.strip()
+                yield Record(f"{path}, line {number}", row, len(line))
 
 
 def first_boundary(text: str) -> int:

@@ -12,9 +12,11 @@ from lorapipe.dataloader.readers import Reader
 from lorapipe.dataloader.readers.megatron import IndexedDataset
 from lorapipe.dataloader.readers.record import Record
 from lorapipe.dataloader.tokenizing.encoder import Encoder, RowRules, outside_vocabulary
+from lorapipe.dataloader.tokenizing.prompt_encoder import PromptRowEncoder
 from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder, Report, StoreWriter
 from lorapipe.dataloader.tokenizing.workers import Task, encode_all
 from lorapipe.errors import UserError
+from lorapipe.objectives import RowKind
 
 Advance = Callable[[int], None]
 
@@ -27,7 +29,8 @@ def build_rows(readers: Sequence[Reader], rules: RowRules, tokenizer: Any, folde
     writer, report = StoreWriter(folder, rules.limits.vocabulary), Report()
     first_block, first_index = None, 0
     for reader in readers:
-        for block in _blocks(reader, Encoder(reader.source, rules, tokenizer), first_index, report, advance):
+        kind = PromptRowEncoder if reader.source.rows == RowKind.PROMPTS else Encoder
+        for block in _blocks(reader, kind(reader.source, rules, tokenizer), first_index, report, advance):
             first_block = first_block or block
             _check_same_kind(first_block, block)
             writer.append(block)

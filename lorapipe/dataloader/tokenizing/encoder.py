@@ -25,6 +25,7 @@ from lorapipe.dataloader.tokenizing.pieces import Tokenized, tokenize, tokenize_
 from lorapipe.dataloader.tokenizing.store import Block, BlockBuilder, Report
 from lorapipe.dataloader.tokenizing.tokenizer import ModelLimits
 from lorapipe.errors import UserError
+from lorapipe.objectives import RowKind
 
 Ids = NDArray[np.int32]
 
@@ -80,12 +81,13 @@ class Encoder:
 
     def encode(self, first_index: int, records: Sequence[Record]) -> Encoded:
         report = Report(read=sum(not isinstance(value, Document) or value.begins for _, value, _ in records))
-        rows = []
+        rows, by_index = [], dict[int, dict[str, Any]]()
         for index, (place, value, _) in enumerate(records, start=first_index):
             with self._reading(place, report):
                 if isinstance(value, BadRowError):
                     raise value
-                row_format, example = self.formats.read(value)
+                values = by_index.setdefault(index, {}) if self.source.rows == RowKind.LABELLED else None
+                row_format, example = self.formats.read(value, values)
                 if example:
                     rows.append((index, place, row_format, example, [self._render(part) for part in example]))
                 else:
@@ -108,13 +110,20 @@ class Encoder:
                     if self._fit(sequences, row_format == "pretokenized", report):
                         report.notes.update(note for part in parts if part for note in part.notes)
                         builder = builders.get(len(example)) or builders.setdefault(len(example), BlockBuilder(place))
-                        builder.add(index, [(each.input_ids, each.labels) for each in sequences], _identity(example))
+                        pairs = [(each.input_ids, each.labels) for each in sequences]
+                        builder.add(index, pairs, _identity(example), by_index.get(index))
                 report.shapes[row_format] += 1
         grammar = next(iter(self._grammars.values()), None)
-        if grammar and grammar.writes_date:
-            report.template_date = self._day.isoformat()
+        self._note_template_date(report)
+        report.stop_texts = (
+            [stop for stop in grammar.text_closing.stops if stop not in grammar.markers] if grammar else []
+        )
         report.unused_columns = self.formats.unread(grammar.reads if grammar else lambda name: False)
         return Encoded(report, [builder.build() for builder in builders.values()], documents)
+
+    def _note_template_date(self, report: Report) -> None:
+        if any(grammar.writes_date for grammar in self._grammars.values()):
+            report.template_date = self._day.isoformat()
 
     @contextmanager
     def _reading(self, place: str, report: Report) -> Iterator[None]:

@@ -24,7 +24,7 @@ FACTS = np.dtype(
         ("lengths", "<i4", 2),  # The second is 0 unless the row is a preference pair.
         ("trained", "<i4"),
         ("pair_prefix", "<i4"),  # The beginning that a pair's two sequences compute once.
-        ("digest", "<u8"),  # Of the ids and labels.
+        ("digest", "<u8"),  # Of the ids, the labels and any values.
         ("identity", "<u8"),  # Of the text, where the row has one.
         ("file", "<i4"),
         ("start", "<i8"),
@@ -48,7 +48,11 @@ class Report:
     notes: Counter[str] = field(default_factory=Counter)
     """Oddities of the rows that were kept."""
     stop_tokens: Counter[str] = field(default_factory=Counter)
+    stop_texts: list[str] = field(default_factory=list)
+    """The template's stop markers that the tokenizer spells in pieces."""
     unused_columns: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    """Those that prompts keep for the reward functions."""
     skipped: list[str] = field(default_factory=list)
     """The place and the cause of the first few bad rows."""
     template_date: str = ""
@@ -63,6 +67,8 @@ class Report:
         self.notes.update(other.notes)
         self.stop_tokens.update(other.stop_tokens)
         self.unused_columns = sorted({*self.unused_columns, *other.unused_columns})
+        self.stop_texts = sorted({*self.stop_texts, *other.stop_texts})
+        self.columns = sorted({*self.columns, *other.columns})
         self.skipped = (self.skipped + other.skipped)[:_SKIPPED_EXAMPLES]
         self.template_date = self.template_date or other.template_date
 
@@ -75,6 +81,8 @@ class Block:
     facts: NDArray[np.void]
     input_ids: NDArray[np.int32]
     labels: NDArray[np.int32]
+    values: bytes = b""
+    """A line of JSON for each row, if they have any."""
 
 
 class BlockBuilder:
@@ -82,12 +90,25 @@ class BlockBuilder:
         self._place = place
         self._facts: list[tuple[Any, ...]] = []
         self._sequences: list[tuple[NDArray[np.int32], NDArray[np.int32]]] = []
+        self._values: list[bytes] = []
         self._tokens = 0
 
-    def add(self, index: int, sequences: Sequence[tuple[Any, Any]], identity: int | None = None) -> None:
+    def __len__(self) -> int:
+        return len(self._facts)
+
+    def add(
+        self,
+        index: int,
+        sequences: Sequence[tuple[Any, Any]],
+        identity: int | None = None,
+        values: dict[str, Any] | None = None,
+    ) -> None:
         lengths = [len(input_ids) for input_ids, _ in sequences]
         trained = sum(np.count_nonzero(labels[1:] != IGNORED) for _, labels in sequences)
         digest = xxhash.xxh3_64_intdigest(b"".join([part.tobytes() for pair in sequences for part in pair]))
+        if values:
+            self._values.append(f"{json.dumps(values)}\n".encode())
+            identity, digest = identity or digest, xxhash.xxh3_64_intdigest(self._values[-1], seed=digest)
         shared = _shared_prefix(sequences[0][0], sequences[1][0]) if len(sequences) == 2 else 0
         self._facts.append(
             (index, (*lengths, 0)[:2], trained, shared, digest, identity or digest, 0, self._tokens, 0, 0)
@@ -97,7 +118,7 @@ class BlockBuilder:
 
     def build(self) -> Block:
         input_ids, labels = (np.concatenate(parts) for parts in zip(*self._sequences, strict=True))
-        return Block(self._place, np.array(self._facts, FACTS), input_ids, labels)
+        return Block(self._place, np.array(self._facts, FACTS), input_ids, labels, b"".join(self._values))
 
 
 def _shared_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
@@ -120,6 +141,8 @@ class StoreWriter:
         self._tokens += len(block.input_ids)
         self._write("input_ids", block.input_ids)
         self._write("labels", block.labels)
+        if block.values:
+            self._write("values", np.frombuffer(block.values, np.uint8))
         self.refer(block)
 
     def refer(self, block: Block) -> None:
@@ -152,6 +175,7 @@ class Store:
         self.added_token_ids: list[int] = stored["added_token_ids"]
         # Mapped now: a run goes on even if its cache is deleted under it.
         self._tokens = None if megatron_files else (self._map("input_ids", "<i4"), self._map("labels", "<i4"))
+        self._values = self._map("values", np.uint8) if (folder / "values.bin").exists() else None
 
     def __len__(self) -> int:
         return len(self.facts)
@@ -166,6 +190,16 @@ class Store:
         start, (first, second) = int(facts["start"]), facts["lengths"].tolist()
         parts = [slice(start, start + first), slice(start + first, start + first + second)][: 2 if second else 1]
         return tuple(TokenSequence(input_ids[part].astype(np.int64), labels[part].astype(np.int64)) for part in parts)
+
+    def values(self, row: int) -> dict[str, Any]:
+        if self._values is None:
+            return {}
+        start, end = self._value_bounds[row : row + 2]
+        return json.loads(self._values[start:end].tobytes())
+
+    @cached_property
+    def _value_bounds(self) -> NDArray[np.int64]:
+        return np.append(0, 1 + np.flatnonzero(self._values == ord("\n")))
 
     @cached_property
     def _megatron(self) -> list[NDArray[np.integer]]:

@@ -58,6 +58,10 @@ class ModelLimits:
     end_token_ids: tuple[int, ...]
     """The tokens at which the model already stops generating."""
 
+    @property
+    def longest_sequence(self) -> int:
+        return self.context or 2**20
+
     @classmethod
     def read(cls, config: Config, tokenizer: Any) -> "ModelLimits":
         from lorapipe.core.pretrained import read_model_config

@@ -1,13 +1,12 @@
 """The memory that decoding takes on a stage. The scheduler keeps to these figures, and the planner counts them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from lorapipe.config.schema.sampling import Sampling
 from lorapipe.core.layout import Layout
-from lorapipe.core.prompt import Prompt
 from lorapipe.errors import UserError
 from lorapipe.models.decoding.passes import DecodingProof
 
@@ -47,8 +46,8 @@ class CacheBudget:
         row = self.row_bytes(layers, tokens)
         return min(max(self.bytes, row), min(rows, self.sampling.batch_size * chunks) * row)
 
-    def check(self, layout: Layout, prompts: Sequence[Prompt]) -> None:
-        tokens = max(prompt.total_tokens for prompt in prompts)
+    def check(self, layout: Layout, tokens: int) -> None:
+        """Of the longest row."""
         needed = self.largest_row_bytes(layout, tokens)
         if self.sampling.cache_gib and needed > self.bytes:
             raise UserError(
