@@ -4,7 +4,10 @@ The output has each row as it was given, with `completion` and `completion_ids`.
 command goes on where it was. The keys of [sampling] say how tokens are drawn, as in --set sampling.temperature=0.
 """
 
+import os
+import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -23,14 +26,35 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from lorapipe.config.sources.paths import find_data
-    from lorapipe.distributed.launcher import start_ranks
 
     try:
         prompts = find_data(args.prompts, [Path.cwd()])
     except UserError as error:
         raise UserError(f"--prompts {args.prompts}: {error}") from None
-    if args.output.resolve() in [Path(path).resolve() for path in (prompts, args.config) if path]:
-        raise UserError(f"--output {args.output} would overwrite an input of this command. Name another file.")
+    _check_output(args.output, Path(prompts), args.config)
+    # Where the replies go to standard output, all else must not.
+    is_on_stdout = args.output.exists() and os.path.samestat(args.output.stat(), os.fstat(1))
+    with redirect_stdout(sys.stderr) if is_on_stdout else nullcontext():
+        return _generate(args, prompts)
+
+
+def _check_output(output: Path, prompts: Path, config: Path | None) -> None:
+    if output.is_dir():
+        raise UserError(f"--output {output} is a folder. Name a file.")
+    target = output.resolve()
+    if (
+        target.is_relative_to(prompts.resolve())
+        or output.absolute().match(str(prompts))
+        or (config and target == config.resolve())
+    ):
+        raise UserError(
+            f"--output {output} would overwrite an input of this command, or become one. Name another file."
+        )
+
+
+def _generate(args: Namespace, prompts: str) -> int:
+    from lorapipe.distributed.launcher import start_ranks
+
     load = partial(launching.inference_config, args, [args.adapter] if args.adapter else [])
     if ranks := launching.ranks_to_start(args, load):
         return start_ranks(args.argv, ranks)

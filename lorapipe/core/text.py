@@ -1,4 +1,8 @@
-"""The encoding of a text file that a user has saved."""
+"""The encoding of a text file that a user has saved, and of those that users will open."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
 
 import chardet
 
@@ -19,3 +23,10 @@ def detect_encoding(start: bytes) -> str:
         compat_names=False,
     )
     return found["encoding"] or "utf-8-sig"
+
+
+def json_lines(values: Iterable[Any]) -> bytes:
+    """Any language stays legible. What a terminal would obey, or a reader take for a line's end, is escaped."""
+    lines = (json.dumps(value, ensure_ascii=False) for value in values)
+    legible = ("".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line) for line in lines)
+    return "".join(f"{line}\n" for line in legible).encode()

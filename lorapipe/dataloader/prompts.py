@@ -35,7 +35,7 @@ def read_prompts(config: Config, tokenizer: Any, prompts: str | Sequence[str]) -
             found.append(encoder.encode(row))
         except (BadRowError, UserError) as error:
             hint = " For prompts, that key belongs in [sampling]." * ("columns =" in str(error))
-            raise UserError(f"{place}: {str(error).removesuffix('.')}.{hint}") from None
+            raise UserError(f"{place}: {error}{'.' * (not str(error).endswith(('.', '?')))}{hint}") from None
     if not found:
         raise UserError(f"{prompts}: it holds no prompts.")
     return found

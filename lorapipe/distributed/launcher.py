@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -47,8 +47,9 @@ def supervise(
             for rank in range(count):
                 place = Placement(rank, count, rank, count, LOOPBACK, port).variables()
                 ranks.append(subprocess.Popen(command, env={**env, **place}, preexec_fn=partial(die_with, os.getpid())))
-            with signals.keeping_interrupts() if passes_interrupts else nullcontext():
-                statuses = _wait(ranks, signals)
+            if passes_interrupts:
+                signals.keep_interrupts()
+            statuses = _wait(ranks, signals)
         finally:
             for process in ranks:
                 if process.poll() is None:

@@ -4,10 +4,12 @@ import logging
 import os
 import signal
 import sys
+import termios
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from lorapipe.core.escaping import printable
 from lorapipe.distributed.outcome import record_error
@@ -15,6 +17,7 @@ from lorapipe.distributed.placement import Placement, find_placement
 from lorapipe.errors import LorapipeError, UserError
 
 _REPORTER_HEAD_START_SECONDS = 5
+_terminal_settings: list[Any] = []
 
 # Each library reads its variable when it is imported. A value that the user has set wins.
 _QUIET_VARIABLES = {
@@ -78,11 +81,18 @@ def print_error(message: str) -> None:
         print(f"error: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def remember_terminal() -> None:
+    """Before waiting for typed input, for which line editing turns the terminal's echo off."""
+    _terminal_settings[:] = termios.tcgetattr(sys.stdin)
+
+
 def hand_back_terminal() -> None:
     """Before an exit that skips all clean-up: a live display has hidden the cursor, and left it mid-line."""
     from lorapipe.core.console import console
 
-    with suppress(OSError):
+    with suppress(OSError, termios.error):
+        if _terminal_settings:
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, _terminal_settings)
         if console.is_terminal and _placement().rank == 0:
             console.show_cursor()
             console.file.write("\n")

@@ -60,16 +60,10 @@ class StopSignals:
     def request(self) -> None:
         self._requested = True
 
-    @contextmanager
-    def keeping_interrupts(self) -> Iterator[None]:
-        """Inside this, Ctrl-C asks for no stop, and waits for `take_interrupt`."""
+    def keep_interrupts(self) -> None:
+        """From now on Ctrl-C asks for no stop, and waits for `take_interrupt`."""
         self._read()
         self._keeps_interrupts = True
-        try:
-            yield
-        finally:
-            self._read()
-            self._keeps_interrupts = False
 
     def take_interrupt(self) -> bool:
         self._read()

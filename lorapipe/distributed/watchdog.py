@@ -178,13 +178,13 @@ class Watchdog:
             cause = min(self._causes)
             print_error(cause.message)
             self.peers.send({"cause": asdict(cause), "reported": True})
-        self._end_unresponsive_neighbours()
+        self._end_unresponsive_neighbours(shows_stacks=cause.kind != Kind.SIGNAL)
         self._exit(cause.exit_status)
 
     def _able_to_speak(self) -> set[int]:
         return self._answered & self.peers.connected
 
-    def _end_unresponsive_neighbours(self) -> None:
+    def _end_unresponsive_neighbours(self, *, shows_stacks: bool) -> None:
         """A stopped or frozen rank cannot end itself, so the lowest one on its machine that can does it."""
         neighbours = {rank: process for rank, process in self.peers.neighbours.items() if rank in self.peers.connected}
         if any(rank < self._placement.rank and rank in self._answered for rank in neighbours):
@@ -192,7 +192,8 @@ class Watchdog:
         unresponsive = {rank: process for rank, process in neighbours.items() if rank not in self._answered}
         for process in unresponsive.values():
             with suppress(psutil.Error):
-                process.send_signal(STACK_SIGNAL)
+                if shows_stacks:
+                    process.send_signal(STACK_SIGNAL)
                 process.resume()  # It then hears the news, and exits with the run's status.
         self._listen_until(lambda: self.peers.connected.isdisjoint(unresponsive))
         for rank in self.peers.connected.intersection(unresponsive):

@@ -1,6 +1,7 @@
 """The config under which a model runs with one adapter, or with none."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,36 @@ from lorapipe.saver.resume_policy import weight_fingerprints
 logger = logging.getLogger(__name__)
 
 
-def with_adapter(config: Config, adapter: Path | None, tokenizer: Any) -> Config:
-    if adapter is None:
-        return config.model_copy(update={"init_adapter": None})
-    config = config.model_copy(update={"init_adapter": str(adapter.absolute())})
+def configs_for(config: Config, adapters: Sequence[Path | None], tokenizer: Any) -> list[Config]:
+    """None stands for the base model, which is taken as the first adapter's run found it.
+
+    All of them get the first one's added tokens, since they share its tokenizer.
+    """
+    changes = {adapter: _changes(config, adapter, tokenizer) for adapter in adapters if adapter}
+    first = next(iter(changes.values()), {})
+    tokens = {"add_tokens": first.get("add_tokens", config.add_tokens)}
+    return [
+        config.model_copy(
+            update=tokens | changes[adapter] | {"init_adapter": str(adapter.absolute())}
+            if adapter
+            else first | {"init_adapter": None}
+        )
+        for adapter in adapters
+    ]
+
+
+def _changes(config: Config, adapter: Path, tokenizer: Any) -> dict[str, Any]:
+    """What the adapter's run changed of the model's positions or its vocabulary, and the config does not say."""
     if not (adapter / CONFIG).is_file():
-        return config
-    # The run changed the model's positions or its vocabulary.
+        return {}
     base = read_model_config(config.model, config.revision).get_text_config()
     trained = read_model_config(str(adapter)).get_text_config()
     changes = {} if any(map(config.lookup, ContextKeys.model_fields)) else _context_keys(base, trained)
+    if trained.vocab_size > max(base.vocab_size, len(tokenizer)):
+        raise UserError(f"{adapter} has added tokens that the tokenizer in use lacks. Name it as the first --adapter.")
     if trained.vocab_size > base.vocab_size and not config.add_tokens:
         changes["add_tokens"] = tuple(tokenizer.convert_ids_to_tokens(range(base.vocab_size, len(tokenizer))))
-    return config.model_copy(update=changes)
+    return changes
 
 
 def check_base(config: Config, adapter: Path) -> None:

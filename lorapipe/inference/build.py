@@ -16,7 +16,7 @@ from lorapipe.distributed.links import BEFORE_TRAINING, check_links
 from lorapipe.engine import InferenceEngine, start_device
 from lorapipe.errors import UserError
 from lorapipe.generation import Decoder, prove_decoding
-from lorapipe.inference.adapters import check_base, with_adapter
+from lorapipe.inference.adapters import check_base, configs_for
 from lorapipe.models import CausalLMPipe, check_model, open_model
 from lorapipe.models.decoding.budget import CacheBudget
 from lorapipe.planner import Hardware
@@ -33,7 +33,7 @@ def prepare_configs(config: Config, adapters: Sequence[Path | None], context: Ra
         context.ranks.run_on_rank0(partial(check_base, config, adapter))
     config, tokenizer = pin_model(config, context.ranks)
     with context.ranks.sync_errors():
-        return [with_adapter(config, adapter, tokenizer) for adapter in adapters], tokenizer
+        return configs_for(config, adapters, tokenizer), tokenizer
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from lorapipe.core.escaping import printable
 from lorapipe.dataloader.examples import BadRowError, Message
 from lorapipe.dataloader.prompts import PromptEncoder
 from lorapipe.distributed.context import RankContext
+from lorapipe.distributed.logging_setup import remember_terminal
 from lorapipe.errors import LorapipeError, UserError
 from lorapipe.generation import Decoder, Reply
 from lorapipe.inference.build import load_decoders, prepare_configs
@@ -36,8 +37,8 @@ def chat(config: Config, adapter: Path | None, context: RankContext) -> None:
             )
         encoder = PromptEncoder(configs[0], tokenizer)
         decoders = load_decoders(configs, tokenizer, [encoder.encode("Hello")], context)
-    with context.signals.keeping_interrupts():
-        _Chat(dict(zip(adapters, decoders, strict=True)), encoder, tokenizer, config.seed, context).run()
+    context.signals.keep_interrupts()
+    _Chat(dict(zip(adapters, decoders, strict=True)), encoder, tokenizer, config.seed, context).run()
 
 
 class _Chat:
@@ -54,6 +55,7 @@ class _Chat:
 
     def run(self) -> None:
         if self._is_typed:
+            remember_terminal()
             with suppress(ImportError):
                 import_module("readline")  # It gives `input` line editing and a history.
             self._tell(HELP)

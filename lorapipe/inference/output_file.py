@@ -8,11 +8,10 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
@@ -20,12 +19,14 @@ from lorapipe.config import Config
 from lorapipe.config.schema.model import ContextKeys, ModelKeys
 from lorapipe.config.schema.sampling import NOT_DECIDING
 from lorapipe.core.atomic import write_atomically, writing_to
+from lorapipe.core.text import json_lines
 from lorapipe.errors import UserError
 from lorapipe.generation import Reply
 from lorapipe.saver.resume_policy import weight_fingerprints
 
 logger = logging.getLogger(__name__)
 
+_STREAMS = ("/dev/std", "/dev/fd/", "/proc/self/fd/")
 _DECIDING_KEYS = {*ModelKeys.model_fields, *ContextKeys.model_fields, "init_adapter", "seed", "sampling"}
 
 
@@ -39,6 +40,8 @@ class OutputFile:
     def recall(self) -> dict[int, list[int]]:
         """The replies of an earlier, interrupted run, by row. It also finds out whether the output can be written."""
         if self._journal is None:
+            if not os.access(self._path, os.W_OK):
+                raise UserError(f"--output {self._path} cannot be written by the ranks. Name a file, or /dev/stdout.")
             return {}
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,24 +70,26 @@ class OutputFile:
         with writing_to(self._path):
             if self._journal:
                 finished = [[reply.row, reply.ids] for reply in self._replies if reply.is_finished]
-                write_atomically(self._journal, f"{self._digest}\n{_as_lines(finished)}")
-                self._path.write_bytes(b"")
+                write_atomically(self._journal, f"{self._digest}\n{json_lines(finished).decode()}")
+            self._file = self._path.open("wb" if self._journal else "ab")
             self._write_ready()
 
     def add(self, reply: Reply) -> None:
         with writing_to(self._path):
             if self._journal:
-                _append(self._journal, [[reply.row, reply.ids]])
+                with self._journal.open("ab") as journal:
+                    journal.write(json_lines([[reply.row, reply.ids]]))
             self._write_ready()
 
     def finish(self) -> None:
+        self._file.close()
         if self._journal:
             self._journal.unlink(missing_ok=True)
 
     @cached_property
     def _journal(self) -> Path | None:
         """A pipe or a terminal has none."""
-        is_stream = self._path.is_fifo() or self._path.is_char_device() or os.fspath(self._path).startswith("/dev/")
+        is_stream = self._path.is_fifo() or self._path.is_char_device() or str(self._path).startswith(_STREAMS)
         return None if is_stream else self._path.with_name(f"{self._path.name}.partial")
 
     @cached_property
@@ -100,14 +105,5 @@ class OutputFile:
         start = self._written
         while self._written < len(self._replies) and self._replies[self._written].is_finished:
             self._written += 1
-        if self._written > start:
-            _append(self._path, [reply.as_row() for reply in self._replies[start : self._written]])
-
-
-def _as_lines(values: Iterable[Any]) -> str:
-    return "".join(json.dumps(value) + "\n" for value in values)
-
-
-def _append(path: Path, values: Iterable[Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(_as_lines(values))
+        self._file.write(json_lines(reply.as_row() for reply in self._replies[start : self._written]))
+        self._file.flush()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lorapipe.core.state import Metrics
+from lorapipe.core.text import json_lines
 
 
 class SamplesFile:
@@ -24,10 +25,10 @@ class SamplesFile:
 
     def write(self, step: int, metrics: Metrics) -> None:
         if samples := metrics.samples.get(self._kind):
-            lines = "".join(json.dumps({**sample.row, "step": step}) + "\n" for sample in samples)
+            lines = json_lines({**sample.row, "step": step} for sample in samples)
             with self._path.open("ab") as file:
                 file.truncate(self._size)
-                file.write(lines.encode())
+                file.write(lines)
             self._size += len(lines)
 
     def close(self, failed: bool) -> None:

@@ -52,6 +52,6 @@ def test_in_a_terminal_ctrl_c_stops_the_reply_and_ctrl_d_leaves_no_rank(tmp_path
             terminal.expect_exact("base> ")
         terminal.sendeof()
         terminal.expect(pexpect.EOF)
-        assert terminal.wait() == 0
+        assert terminal.wait() == 0, terminal.before
     assert len(ranks) == 2
     assert not any(map(is_alive, ranks))

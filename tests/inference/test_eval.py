@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -48,6 +49,15 @@ def test_an_export_alone_gets_the_evals_of_its_run(trained, tmp_path):
     for name in "chats", "rows":
         found = [scores[model][name]["loss"] for model in ("base", final)]
         assert found == pytest.approx(trained.series(f"eval/{name}/loss"), abs=1e-5)
+
+
+def test_beside_a_moved_export_the_base_model_has_its_tokens_and_its_rope(trained, llama, tmp_path):
+    moved = str(shutil.copytree(trained.folder / "final", tmp_path / "moved"))
+    sets = [{"name": "chats", "dataset_path": trained.output_dir.parent / "chats.jsonl", "eval_size": 2}]
+    config = {"model": llama, "load_in_4bit": True, "datasets": sets}
+    scores = json.loads(printed(run_command(tmp_path, "eval", config, "--adapter", moved, "--json")))
+    found = [scores[model]["chats"]["loss"] for model in ("base", moved)]
+    assert found == pytest.approx(trained.series("eval/chats/loss"), abs=1e-5)
 
 
 def test_under_dpo_the_base_model_is_the_reference(llama, adapter, tmp_path):

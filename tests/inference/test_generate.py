@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -85,6 +86,14 @@ def test_an_interruption_leaves_whole_rows_and_the_same_command_goes_on(llama, t
     assert not list(tmp_path.glob("*.partial"))
 
 
+def test_a_named_pipe_gets_every_row(llama, tmp_path):
+    os.mkfifo(tmp_path / "replies.jsonl")
+    with ThreadPoolExecutor() as pool:
+        text = pool.submit((tmp_path / "replies.jsonl").read_text)
+        run_generate(tmp_path, {"model": llama, "sampling": GREEDY}, [{"prompt": "日本\u2028"}] * 9)
+    assert [line[:22] for line in text.result().splitlines()] == ['{"prompt": "日本\\u2028",'] * 9
+
+
 def refusal(folder, config, rows, *flags):
     run = run_generate(folder, config, rows, *flags, check=False)
     assert set(run.statuses) == {2}
@@ -125,6 +134,9 @@ def test_mistakes_in_the_flags_are_named(llama, tmp_path, capsys):
         (["--prompts", prompts, "--output", tmp_path / "o"], "Give --config, or an export"),
         (["--config", config, "--prompts", tmp_path / "q.jsonl", "--output", tmp_path / "o"], "no such file"),
         (["--config", config, "--prompts", prompts, "--output", prompts], "would overwrite an input"),
+        (["--config", config, "--prompts", tmp_path, "--output", tmp_path / "o"], "or become one"),
+        (["--config", config, "--prompts", tmp_path / "*.jsonl", "--output", prompts], "would overwrite an input"),
+        (["--config", config, "--prompts", prompts, "--output", "."], "is a folder"),
     ):
         assert main(["generate", *map(str, flags)]) == 2
         assert message in capsys.readouterr().err

@@ -225,6 +225,7 @@ def keys(model, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_stopped_or_failed_by_its_reward_goes_on_to_the_same_bits(keys, tmp_path):
     whole = train(tmp_path / "whole", keys)
     assert whole.series("eval/rows/loss") == [-reward for reward in whole.series("eval/rows/reward")]
@@ -253,6 +254,16 @@ def test_a_run_that_is_killed_stopped_or_failed_by_its_reward_goes_on_to_the_sam
     final = str(whole.folder / "final")
     scores = json.loads(printed(run_command(tmp_path / "eval", "eval", None, "--adapter", final, "--json", ranks=2)))
     assert [scores[final]["rows"]["reward"]] == whole.series("eval/rows/reward")
+
+
+def test_a_run_that_its_reward_fails_saves_and_goes_on_to_the_same_bits(keys, tmp_path):
+    keys |= {"pipeline_stages": 1}
+    whole = train(tmp_path / "whole", keys)
+    (tmp_path / "trigger").write_text("raise")
+    assert "The run is saved after step 2" in train(tmp_path / "cut", keys, check=False).output
+    (tmp_path / "trigger").unlink()
+    resumed = train(tmp_path / "cut", keys, "--resume_from_checkpoint")
+    assert all(torch.equal(tensor, whole.tensors()[name]) for name, tensor in resumed.tensors().items())
 
 
 def test_the_plan_counts_the_samples_the_cache_and_the_starting_adapter(keys, tmp_path):

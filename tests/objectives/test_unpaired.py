@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,8 +97,9 @@ def test_the_losses_are_those_of_trl(llama, adapter, tmp_path):
 
     thumbs = [{"prompt": f"{n} + {n}?", "completion": f"It is {2 * n}.", "label": n != 4} for n in (1, 4, 9, 30)]
     run = one_step(tmp_path / "kto", llama, thumbs, rl=KTO, dataset_type=None, **keys, **TWO_STEPS)
-    # TRL pairs each prompt with the reply before it.
+    # TRL shuffles its rows once, and then pairs each prompt with the reply before it.
     plain = [thumbs[n] | {"prompt": thumbs[n]["prompt"] + "<s>"} for n in reversed(order_of_step_2(tmp_path / "kto"))]
+    plain = [plain[place] for place in np.argsort(np.random.default_rng(42).permutation(len(plain)))]
     settings = {"beta": 0.3, "desirable_weight": 0.8, "undesirable_weight": 1.5}
     policy, start = (load_model(llama, each).merge_and_unload() for each in (run.folder / "step1", adapter))
     assert run.series("train/kl")[1] > 0

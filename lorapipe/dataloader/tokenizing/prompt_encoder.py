@@ -19,7 +19,7 @@ from lorapipe.dataloader.tokenizing.store import BlockBuilder, Report
 class EncodedPrompt(NamedTuple):
     ids: Ids
     row: dict[str, Any]
-    """As it was given, in JSON values, with its own last reply as `reference`."""
+    """As it was given, in JSON values, with its own last reply as `reference` unless it has such a column."""
     asked: Any
     """The prompt as TRL would hand it to a reward function: its text, or its messages."""
     stops: Sequence[str]
@@ -62,7 +62,7 @@ class PromptRowEncoder(Encoder):
         ids, asked, reference, stops = self._split(*self.formats.read_prompt(row))
         if not ids:
             raise BadRowError("the prompt is empty")
-        given = _as_json(row if reference is None else {**row, "reference": reference})
+        given = _as_json(row if reference is None else {**row, "reference": row.get("reference", reference)})
         return EncodedPrompt(self.known(np.array(ids, np.int64), "the token id"), given, _as_json(asked), stops)
 
     def _split(self, part: Document | Completion | Conversation | Tokens, has_messages: bool) -> _Parts:

@@ -1,0 +1,1 @@
+"""GRPO: its speed against TRL, and whether it learns."""
