@@ -1,4 +1,4 @@
-"""Whether SmolLM2-135M-Instruct learns on two stages to answer in one short sentence, by GRPO and by KTO.
+"""Whether SmolLM2-135M-Instruct learns on two stages by GRPO to open with a short sentence, and by KTO a style.
 
     python -m benchmarks.grpo.learning [grpo] [kto]
 
@@ -18,7 +18,12 @@ import lorapipe
 from benchmarks.data import MODEL
 from benchmarks.grpo import rewards
 
-TOPICS = ["rivers", "bread", "volcanoes", "chess", "bees", "the moon", "trains", "coffee", "deserts", "violins", "glass", "owls", "rain", "bicycles", "libraries", "salt", "glaciers", "paper", "horses", "clocks", "forests", "bridges", "cheese", "comets", "wool", "maps", "whales", "tea", "lighthouses", "rice", "caves", "pianos", "ants", "rainbows", "ships", "honey", "castles", "snow", "gold", "kites"]
+TOPICS = (
+    *("rivers", "bread", "volcanoes", "chess", "bees", "the moon", "trains", "coffee", "deserts", "violins"),
+    *("glass", "owls", "rain", "bicycles", "libraries", "salt", "glaciers", "paper", "horses", "clocks"),
+    *("forests", "bridges", "cheese", "comets", "wool", "maps", "whales", "tea", "lighthouses", "rice"),
+    *("caves", "pianos", "ants", "rainbows", "ships", "honey", "castles", "snow", "gold", "kites"),
+)
 TRAINED, HELD_OUT = TOPICS[:28], TOPICS[28:]
 QUESTIONS = ("Tell me about {}.", "What do you know about {}?", "Describe {}.", "Why do people care about {}?")
 
@@ -49,12 +54,16 @@ def grpo(folder: Path) -> bool:
     evals, minutes = train(
         folder,
         lambda question, _: [{"prompt": question}],
-        rl={"method": "grpo", "rewards": [f"{rewards.__file__}:one_short_sentence"], "eval_num_generations": 2},
+        rl={
+            "method": "grpo",
+            "rewards": [f"{rewards.__file__}:opens_with_a_short_sentence"],
+            "eval_num_generations": 2,
+        },
         sampling={"max_new_tokens": 20},
         optimizer={"lr": 5e-4},
         global_batch_size=8,
-        max_steps=20,
-        eval_steps=10,
+        max_steps=12,
+        eval_steps=6,
     )
     shares = {line["step"]: line["eval/held_out/reward"] for line in evals}
     print(

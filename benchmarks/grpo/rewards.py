@@ -1,5 +1,6 @@
 """The benchmarks' reward functions."""
 
+import re
 from typing import Any
 
 
@@ -8,7 +9,7 @@ def token_sum(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(ids) % 1000 / 1000 for ids in completion_ids]
 
 
-def one_short_sentence(completions: list[str], **_: Any) -> list[float]:
-    """Of 4 to 12 words, with its only full stop at its end."""
-    texts = (completion.strip() for completion in completions)
-    return [float(4 <= len(text.split()) <= 12 and text.endswith(".") and text.count(".") == 1) for text in texts]
+def opens_with_a_short_sentence(completions: list[str], **_: Any) -> list[float]:
+    """Of 3 to 12 words."""
+    openings = (re.match(r"[^.!?]*[.!?]", completion) for completion in completions)
+    return [float(bool(opening and 3 <= len(opening[0].split()) <= 12)) for opening in openings]

@@ -21,6 +21,7 @@ from lorapipe.trainer.policy import Preparer
 logger = logging.getLogger(__name__)
 
 NAMED_ROWS = 12
+EMPTY_STEPS_TO_WARN = 3
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class TrainStep:
     ) -> None:
         self._config, self._engine, self._ranks = config, engine, ranks
         self._lr_schedule, self._preparer, self._reducer = lr_schedule, preparer, reducer
+        self._empty_steps = 0
 
     def __call__(self, step: Step, *, detailed: bool) -> Metrics:
         """The metrics that cost something are taken only when `detailed`."""
@@ -53,6 +55,13 @@ class TrainStep:
         lr, window = self._lr_schedule.at(step.number), config.attention_window(step.number)
         planned = [replace(each, window=window, wants_statistics=detailed) for each in step.micro_batches]
         micro_batches, experience = self._preparer.prepare(planned, step.number)
+        self._empty_steps = 0 if micro_batches else self._empty_steps + 1
+        if self._empty_steps == EMPTY_STEPS_TO_WARN:
+            logger.warning(
+                "%d steps in a row had nothing to learn from. If all samples of a prompt get the same reward, the task "
+                "is too hard or too easy: see completions.jsonl.",
+                EMPTY_STEPS_TO_WARN,
+            )
         micro_batches = micro_batches or [replace(planned[0], rows=())]  # The optimizer still steps.
         loss, tokens = (
             self._preparer.loss_of(micro_batches, experience.count),

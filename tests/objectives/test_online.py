@@ -162,14 +162,15 @@ def test_each_token_has_the_log_probability_in_training_that_it_was_drawn_with(m
 
 
 def test_a_step_with_no_spread_at_all_trains_no_token_and_the_optimizer_still_steps(model, adapter, tmp_path):
-    keys = {"init_adapter": adapter, "pipeline_stages": 2, "optimizer": {"lr": 0.1, "weight_decay": 0.5}, "epochs": 1}
+    keys = {"init_adapter": adapter, "pipeline_stages": 2, "optimizer": {"lr": 0.1, "weight_decay": 0.5}, "epochs": 3}
     run, _ = grpo_run(tmp_path, model, 0, kinds=("flat", "flat"), **keys)
-    assert [run.series(f"train/{name}") for name in ("loss", "grad_norm", "total_tokens")] == [[0]] * 3
+    assert [run.series(f"train/{name}") for name in ("loss", "grad_norm", "total_tokens")] == [[0] * 3] * 3
+    assert "3 steps in a row had nothing to learn from" in run.output
     start = gradients_in(run)
     assert not any(gradient.any() for gradient in start.values())
     before = load_model(model, adapter).state_dict()
     assert_same(
-        run.tensors(), {name: 0.95 * before[name.replace(".weight", ".default.weight")] for name in run.tensors()}
+        run.tensors(), {name: 0.95**3 * before[name.replace(".weight", ".default.weight")] for name in run.tensors()}
     )
 
 
