@@ -148,6 +148,16 @@ def test_a_key_may_be_an_enum_and_an_edited_file_is_imported_again(load):
         load(edited, rl=rl | {"mode": "c"})
 
 
+def test_a_key_named_temperature_is_the_plugins_own(load):
+    source = """
+from lorapipe.objectives.dpo import DPO
+
+class Warm(DPO):
+    temperature: float = 2
+"""
+    assert load(source, rl={"method": "warm", "temperature": 3}).objective.temperature == 3
+
+
 def test_a_subclass_at_any_depth_registers_itself(load):
     source = """
 from lorapipe.models.architectures import GemmaForCausalLMPipe
@@ -164,7 +174,7 @@ class Gentler(Gentle):
 """
     assert load(source, rl={"method": "very-gentle"}).objective.dpo_beta == 0.01
     assert load(source, rl={"method": "dpo"}).objective.dpo_beta == 0.1
-    assert list(OBJECTIVES) == ["dpo", "orpo", "gentle", "very-gentle"]
+    assert list(OBJECTIVES) == ["dpo", "grpo", "kto", "orpo", "simpo", "gentle", "very-gentle"]
     assert ARCHITECTURES["mine"].__name__ == "Mine"
 
 

@@ -58,7 +58,7 @@ class Row:
     sequences: tuple[TokenSequence, ...]
     """One sequence, or the chosen and the rejected one of a preference pair."""
     values: Mapping[str, Any] = field(default_factory=dict)
-    """What else the objective knows of it: from the data, such as a label, or from its own `prepare`."""
+    """What else the objective knows of it: from the data, such as a label, or from its own samples."""
 
     @property
     def name(self) -> str:

@@ -51,7 +51,7 @@ class Objective(BaseModel):
     needs_reference: ClassVar[bool] = False
     """Whether the scores must include those that the model gave before its first update."""
 
-    _temperature: float = 1.0
+    _sampling_temperature: float = 1.0
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -76,12 +76,12 @@ class Objective(BaseModel):
         """The row's share of what a step's loss is divided by: one for a pair, and else its trained tokens."""
         return 1 if self.rows == RowKind.PAIRS else row.sequences[0].trained_tokens
 
-    def prepare(self, rows: Sequence["Row"], policy: Policy) -> Experience:
+    def collect_experience(self, rows: Sequence["Row"], policy: Policy) -> Experience:
         """What to train on, given all rows of a step in their order, or all of an eval set."""
         return Experience([[row] for row in rows])
 
     def companions(self, rows: Sequence["Row"], context: int) -> list["Row"]:
-        """None, or one row for each of a step's that `prepare` will hold against the reference without training it."""
+        """None, or one row for each of a step's that will be held against the reference, and not trained."""
         return []
 
     def derived_metrics(self, means: dict[str, float]) -> dict[str, float]:
@@ -90,21 +90,16 @@ class Objective(BaseModel):
 
     @property
     def samples_per_row(self) -> int:
-        """The replies that `prepare` has the model write."""
+        """The replies that `collect_experience` has the model write."""
         return 0
 
     @property
     def reward_settings(self) -> RewardSettings | None:
         return None
 
-    @property
-    def temperature(self) -> float:
-        """That of the config's `[sampling]`."""
-        return self._temperature
-
     def sampling_at(self, temperature: float) -> Self:
         objective = self.model_copy()
-        objective._temperature = temperature
+        objective._sampling_temperature = temperature
         return objective
 
     @property

@@ -52,9 +52,9 @@ class GRPO(Objective):
 
     @property
     def logit_scale(self) -> float:
-        return 1 / self.temperature
+        return 1 / self._sampling_temperature
 
-    def prepare(self, rows: Sequence["Row"], policy: Policy) -> Experience:
+    def collect_experience(self, rows: Sequence["Row"], policy: Policy) -> Experience:
         size = self.eval_num_generations if policy.is_eval else self.num_generations
         groups = policy.sample(rows, [len(row.sequences[0]) for row in rows], size)
         scored = policy.reward(rows, groups)

@@ -33,7 +33,7 @@ class KTO(Objective):
         mismatched = (own.with_reply_of(other, context) for own, other in pairwise([*sequences, sequences[0]]))
         return [replace(row, sequences=(sequence,)) for row, sequence in zip(rows, mismatched, strict=True)]
 
-    def prepare(self, rows: Sequence["Row"], policy: Policy) -> Experience:
+    def collect_experience(self, rows: Sequence["Row"], policy: Policy) -> Experience:
         """The baseline estimates how far the model has moved from its reference, whatever the reply."""
         baseline = max(fmean(policy.log_ratios(self.companions(rows, policy.context))), 0.0)
         return Experience([[row.with_values(baseline=baseline)] for row in rows], scalars={"kl": baseline})

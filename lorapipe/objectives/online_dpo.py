@@ -21,7 +21,7 @@ class OnlineDPO(DPO):
     def samples_per_row(self) -> int:
         return 1
 
-    def prepare(self, rows: Sequence["Row"], policy: Policy) -> Experience:
+    def collect_experience(self, rows: Sequence["Row"], policy: Policy) -> Experience:
         chosen = [_with_a_prompt(row.sequences[0]) for row in rows]
         samples = [sample for (sample,) in policy.sample(rows, [each.prompt_length for each in chosen], 1)]
         pairs = [

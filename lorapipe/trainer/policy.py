@@ -1,4 +1,4 @@
-"""From the loader's micro-batches to those that are trained or evaluated, by way of the objective's `prepare`."""
+"""From the loader's micro-batches to those that are trained or evaluated, by way of the objective."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -38,7 +38,7 @@ class Preparer:
     def prepare(self, micro_batches: Sequence[MicroBatch], step: int | None) -> tuple[list[MicroBatch], Experience]:
         """Of a step, or with None of a whole eval set. It leaves out the micro-batches that have no rows left."""
         rows = [row for micro_batch in micro_batches for row in micro_batch.rows]
-        experience = self.config.objective.prepare(rows, _Policy(self, micro_batches, step))
+        experience = self.config.objective.collect_experience(rows, _Policy(self, micro_batches, step))
         taking_their_places = iter(experience.rows)
         prepared = [
             replace(each, rows=tuple(chain.from_iterable(islice(taking_their_places, len(each.rows)))))

@@ -103,7 +103,7 @@ def test_a_folder_that_is_no_adapter_gets_a_hint(own, llama, out, tmp_path):
     assert_fails(f"These are: {own}", tmp_path, out)
     assert_fails("needs no merging", llama, out)
     (tmp_path / "progress.json").touch()
-    assert_fails("It is a checkpoint", tmp_path, out)
+    assert_fails("is a checkpoint, which serves only to resume", tmp_path, out)
 
 
 @pytest.mark.parametrize("size", ["2", "0GB", "-1GB", "large", ""])
