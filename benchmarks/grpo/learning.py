@@ -62,8 +62,8 @@ def grpo(folder: Path) -> bool:
         sampling={"max_new_tokens": 20},
         optimizer={"lr": 5e-4},
         global_batch_size=8,
-        max_steps=12,
-        eval_steps=6,
+        max_steps=28,
+        eval_steps=14,
     )
     shares = {line["step"]: line["eval/held_out/reward"] for line in evals}
     print(
