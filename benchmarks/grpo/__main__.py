@@ -2,7 +2,8 @@
 
     python -m benchmarks.grpo [--data FOLDER] [--runs 3] [--search]
 
-The exit status is 0 only if lorapipe is 1.5 times as fast as TRL's fastest setting, in no more memory.
+Several of TRL's settings are about equally fast. The exit status is 0 only if one of lorapipe's two is 1.5 times as fast
+as the fastest of them, in no more memory than the leanest.
 """
 
 import argparse
@@ -26,11 +27,18 @@ from benchmarks.grpo import rewards
 
 PROMPTS, PROMPT_TOKENS, GROUP_SIZE, NEW_TOKENS = 4, 100, 8, 64
 TIME_LIMIT = 600
-FASTEST: dict[str, Any] = {"per_device_train_batch_size": 4}
+OURS = {"lorapipe": [], "lorapipe, recomputing": ["--set=activation_checkpointing=true"]}
+FASTEST_AND_LEANEST: list[dict[str, Any]] = [{"per_device_train_batch_size": 4}, {"per_device_train_batch_size": 1}]
 OTHERS: list[dict[str, Any]] = [
-    {"per_device_train_batch_size": 1},
+    {"per_device_train_batch_size": 2},
     {"per_device_train_batch_size": 8},
     {"per_device_train_batch_size": 4, "attention": "eager"},
+    {"per_device_train_batch_size": 2, "cache_implementation": "static"},
+    {
+        "per_device_train_batch_size": 2,
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {"num_blocks": 64, "block_size": 256, "max_batch_tokens": 1024},
+    },
 ]
 
 
@@ -78,8 +86,9 @@ def watch(arguments: list[str], begin: str, end: str) -> tuple[float, float, lis
     return times[end] - times[begin], helpers / 2**30, lines
 
 
-def time_lorapipe(folder: Path) -> Result:
-    seconds, helpers, _ = watch(["lorapipe", "train", f"--config={folder}/config.toml"], "Training to step", "step 1/1")
+def time_lorapipe(folder: Path, flags: list[str]) -> Result:
+    command = ["lorapipe", "train", f"--config={folder}/config.toml", *flags]
+    seconds, helpers, _ = watch(command, "Training to step", "step 1/1")
     metrics = json.loads(max(folder.glob("runs/*/metrics.jsonl")).read_text())
     assert (metrics["train/completion_length"], metrics["train/no_spread_share"]) == (NEW_TOKENS, 0)
     return Result(seconds, metrics["train/stage0/peak_memory_gib"] + helpers)
@@ -102,8 +111,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         write_job(folder := Path(scratch), args.data)
         for run in range(args.runs):
-            results.setdefault("lorapipe", []).append(time_lorapipe(folder))
-            for settings in [FASTEST, *OTHERS * (args.search and run == 0)]:
+            for name, flags in OURS.items():
+                results.setdefault(name, []).append(time_lorapipe(folder, flags))
+            for settings in [*FASTEST_AND_LEANEST, *OTHERS * (args.search and run == 0)]:
                 results.setdefault(f"TRL, {json.dumps(settings)}", []).append(time_trl(folder, settings))
 
     medians = {name: Result(*map(median, zip(*each, strict=True))) for name, each in results.items()}
@@ -112,11 +122,12 @@ def main() -> int:
         print(
             f"| {name} | {seconds:.1f} ({min(results[name])[0]:.1f} to {max(results[name])[0]:.1f}) | {peak_gib:.2f} |"
         )
-    ours, fastest = medians.pop("lorapipe"), min(medians.values())
-    print(
-        f"{fastest.seconds / ours.seconds:.2f}x TRL's fastest, in {ours.peak_gib / fastest.peak_gib:.2f}x its memory."
-    )
-    return int(fastest.seconds < 1.5 * ours.seconds or ours.peak_gib > fastest.peak_gib)
+    ours = {name: medians.pop(name) for name in OURS}
+    best = Result(*map(min, zip(*medians.values(), strict=True)))
+    ratios = {name: (best.seconds / each.seconds, each.peak_gib / best.peak_gib) for name, each in ours.items()}
+    for name, (speed, memory) in ratios.items():
+        print(f"{name}: {speed:.2f}x the speed of TRL's fastest, in {memory:.2f}x the memory of its leanest.")
+    return int(not any(speed >= 1.5 and memory <= 1 for speed, memory in ratios.values()))
 
 
 if __name__ == "__main__":
