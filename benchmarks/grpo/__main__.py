@@ -2,8 +2,8 @@
 
     python -m benchmarks.grpo [--data FOLDER] [--runs 3] [--search]
 
-Several of TRL's settings are about equally fast. The exit status is 0 only if one of lorapipe's two is 1.5 times as fast
-as the fastest of them, in no more memory than the leanest.
+Several of TRL's settings are about equally fast. The exit status is 0 only if one of lorapipe's two is 1.5 times as
+fast as the fastest of them, in no more memory than the leanest.
 """
 
 import argparse

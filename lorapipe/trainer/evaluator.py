@@ -38,7 +38,9 @@ class Evaluator:
     def run(self) -> tuple[dict[str, Metrics], float]:
         """Each set's metrics, and the seconds that they took together."""
         started = time.perf_counter()
-        with phase("Evaluating", sum(len(loader.rows) for loader in self.loaders.values()), "rows") as advance:
+        rows = sum(len(loader.rows) for loader in self.loaders.values())
+        # Sampling takes most of the time, and finishes no row until it is over.
+        with phase("Evaluating", None if self.config.objective.samples_per_row else rows, "rows") as advance:
             results = {name: self._evaluate(loader, advance) for name, loader in self.loaders.items()}
         return results, time.perf_counter() - started
 
