@@ -48,6 +48,7 @@ def placeholders(config):
     entries = config["datasets"] + config.get("eval_datasets", [])
     yield from (entry["dataset_path"].replace("*", "0") for entry in entries)
     yield from (name if name.endswith(".py") else f"{name.replace('.', '/')}.py" for name in config.get("plugins", []))
+    yield from (name.partition(":")[0] for name in config.get("rl", {}).get("rewards", []))
     folders = (config.get(key) for key in ("model", "tokenizer", "init_adapter", "resume_from_checkpoint"))
     yield from (f"{folder}/config.json" for folder in folders if isinstance(folder, str))
     if config.get("chat_template", "").endswith(".jinja"):
