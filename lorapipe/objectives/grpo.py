@@ -63,7 +63,8 @@ class GRPO(Objective):
         scalars = scored.metrics | _describe(completions, rewards, scored.by_function)
         shown = [Shown(each, {"reward": rewards[n], **scored.about(n)}) for n, each in enumerate(completions)]
         if policy.is_eval:  # What is best is told by the lowest loss.
-            return Experience([[] for _ in rows], scalars=scalars | {"loss": -scalars.get("reward", 0.0)})
+            loss = {"loss": -scalars["reward"]} if "reward" in scalars else {}
+            return Experience([[] for _ in rows], scalars=scalars | loss)
 
         advantages = [group_advantages(rewards[start : start + size]) for start in range(0, len(rewards), size)]
         scalars["no_spread_share"] = fmean(not any(own) for own in advantages)

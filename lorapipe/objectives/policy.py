@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     from lorapipe.core.batch import Row
 
+_LOGGED_ANYWAY = ("step", "prompt", "completion", "completion_ids", "reward", "rewards")
+
 
 class Completion(Protocol):
     """A reply that the model has written."""
@@ -42,7 +44,11 @@ class Rewards:
     """What they gave to `log_extra`."""
 
     def about(self, completion: int) -> dict[str, Any]:
-        extras = {name: values[completion] for name, values in self.extras.items() if completion < len(values)}
+        extras = {
+            f"extra_{name}" if name in _LOGGED_ANYWAY else name: values[completion]
+            for name, values in self.extras.items()
+            if completion < len(values)
+        }
         return extras | {"rewards": {name: results[completion] for name, results in self.by_function.items()}}
 
 

@@ -40,7 +40,7 @@ class ProgressDisplay:
 
     def train_step(self, step: Step, scalars: dict[str, float]) -> None:
         self._step_ends.append(time.monotonic())
-        loss = f"loss {scalars['loss']:.4f}" if "loss" in scalars else "skipped"
+        loss = f"loss {scalars['loss']:z.4f}" if "loss" in scalars else "skipped"
         loss += f"  reward {scalars['reward']:.4f}" if "reward" in scalars else ""
         speed = f"{scalars['tokens_per_second']:,.0f} tokens/s"
         if console.is_interactive:

@@ -62,7 +62,7 @@ class Summary:
     def _loss_at(self, step: int) -> str:
         loss = self.eval_losses[step]
         moment = "the start" if step == 0 else "the end" if step == self._last_step and self.final else f"step {step}"
-        return f"{'not finite' if loss is None else f'{loss:.4f}'} at {moment}"
+        return f"{'not finite' if loss is None else f'{loss:z.4f}'} at {moment}"
 
     def _next_command(self, config_flags: list[str], train_flags: list[str] | None) -> str:
         if not self.final:

@@ -51,7 +51,7 @@ class RewardFunctions:
     def check_columns(self, columns: Collection[str]) -> None:
         given = sorted({"prompts", "completions", "completion_ids", *columns})
         for function, required in zip(self._settings.functions, self._required, strict=True):
-            if missing := [name for name in required if name not in given]:
+            if missing := [name for name in required if name.casefold() not in map(str.casefold, given)]:
                 raise UserError(f"rl.rewards: '{function}' takes '{missing[0]}', but gets only {', '.join(given)}.")
 
     def __call__(self, batch: RewardBatch, state: dict[str, Any]) -> Rewards:

@@ -72,6 +72,8 @@ def _load(name: str) -> Callable[..., Any]:
     if not callable(function := getattr(module, attribute, None)):
         own = [name for name, value in vars(module).items() if callable(value)]
         raise _NoFunction(f"there is no function {attribute} in it.{did_you_mean(attribute, own)}")
+    if "trainer_state" in inspect.signature(function).parameters:
+        from transformers import TrainerState  # noqa: F401 - It takes seconds, which are not the function's.
     return function
 
 
@@ -106,6 +108,8 @@ def _keywords(function: Callable[..., Any], call: Call, answer: Answer) -> dict[
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     keywords: dict[str, Any] = {name: value for name, value in call.keywords.items() if takes_all or name in parameters}
+    in_any_case = {name.casefold(): value for name, value in call.keywords.items()}
+    keywords = {name: in_any_case[name.casefold()] for name in parameters if name.casefold() in in_any_case} | keywords
     if "trainer_state" in parameters:
         from transformers import TrainerState
 

@@ -49,8 +49,8 @@ def check_changes(
             f"resume_from_checkpoint, and set {start_key} to one of the exports in {checkpoint.folder.parent}."
         )
     logger.info(f"Resuming from {checkpoint.folder}.")
-    if changes:
-        logger.info(_listed("These settings have changed, and apply from here on:", [str(c) for c in changes]))
+    if shown := [str(change) for change in changes if change.key != "rl.sampling"]:  # That one repeats [sampling].
+        logger.info(_listed("These settings have changed, and apply from here on:", shown))
     if has_other_rows:
         caveat = " Unless only labels changed, this epoch may repeat some rows and miss others."
         caveat *= saved.position.offset > 0

@@ -30,11 +30,17 @@ _POLICIES = dict(_policies(Config))
 _AS_JSON: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(ser_json_inf_nan="constants"))
 _FIRST_RL_KEYS = ("dpo_beta", "orpo_lambda")
 """Stored runs recorded both under either method, and their digests must not change."""
+_OUTSIDE_EVAL = {
+    "rl.reward_timeout_seconds": OnResume.FREE,
+    "rl.num_generations": OnResume.RECIPE,
+    "rl.grpo_beta": OnResume.RECIPE,
+}
+"""Keys of an objective that leave its eval loss alone."""
 
 
 def policy_of(key: str) -> OnResume:
     """The keys that the schema does not have are those of an objective."""
-    return _POLICIES.get(key, OnResume.OBJECTIVE)
+    return _POLICIES.get(key) or _OUTSIDE_EVAL.get(key, OnResume.OBJECTIVE)
 
 
 @dataclass(frozen=True)

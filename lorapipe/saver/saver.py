@@ -103,6 +103,10 @@ class Saver:
     def position(self) -> Position:
         return self._progress.position
 
+    @property
+    def owes_eval(self) -> bool:
+        return self._progress.owes_eval
+
     def results(self) -> tuple[dict[int, float | None], int | None]:
         """The mean eval loss by step, and the step of `best_loss/`."""
         best = self._on_main(lambda: read_export(self.folder / BEST))
@@ -149,9 +153,13 @@ class Saver:
             self._progress.best_loss = mean
             self._best_step = step_number
 
-    def after_step(self, step: Step, scalars: dict[str, float]) -> None:
+    def export_if_best(self) -> None:
+        """After an eval that was owed, for which `after_step` came too early."""
+        self._try_exports([BEST] * (self._best_step == self.position.step))
+
+    def after_step(self, step: Step, scalars: dict[str, float], *, owes_eval: bool = False) -> None:
         """Save what is due, or end a run whose steps are no longer finite."""
-        self._progress.position = step.end
+        self._progress.position, self._progress.owes_eval = step.end, owes_eval
         self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_METRICS if name in scalars})
         self._note_finiteness(step, scalars)
         self._prune_if_finite()
@@ -266,7 +274,7 @@ class Saver:
         restore(checkpoint, self.state, self.ranks, with_optimizer=self.config.load_optimizer_states)
         saved = checkpoint.progress
         self._progress.metrics = dict(saved.metrics)
-        self._progress.not_finite_since = saved.not_finite_since
+        self._progress.not_finite_since, self._progress.owes_eval = saved.not_finite_since, saved.owes_eval
         if self._has_eval_changed:
             logger.info("What eval measures has changed, so the best loss starts afresh.")
         else:

@@ -48,7 +48,7 @@ from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.memory import MemoryWatch
 from lorapipe.trainer.metrics import MetricsReducer
 from lorapipe.trainer.policy import Preparer
-from lorapipe.trainer.reference_cache import compute_reference
+from lorapipe.trainer.reference_cache import compute_reference, warn_if_rows_go_alone
 from lorapipe.trainer.rollouts import Rollouts, check_columns, open_rewards, reward_columns
 from lorapipe.trainer.run import Run
 from lorapipe.trainer.samples import SampleWriter
@@ -135,6 +135,7 @@ def _building(
         has_start = config.sampled_tokens and config.objective.needs_reference
         start_adapter = StartAdapter(engine, model.trainable_parameters()) if has_start else None
 
+    warn_if_rows_go_alone(config, loader, data.context)
     total_steps = loader.total_steps(start)
     rollouts = samples = None
     if budget:

@@ -35,20 +35,22 @@ class Evaluator:
         every = self.config.eval_steps
         return (every is not None and step.number % every == 0) or (step.is_last and self.config.eval_after_last_step)
 
-    def run(self) -> tuple[dict[str, Metrics], float]:
+    def run(self, steps_done: int = 0) -> tuple[dict[str, Metrics], float]:
         """Each set's metrics, and the seconds that they took together."""
         started = time.perf_counter()
         rows = sum(len(loader.rows) for loader in self.loaders.values())
         # Sampling takes most of the time, and finishes no row until it is over.
         with phase("Evaluating", None if self.config.objective.samples_per_row else rows, "rows") as advance:
-            results = {name: self._evaluate(loader, advance) for name, loader in self.loaders.items()}
+            results = {name: self._evaluate(loader, steps_done, advance) for name, loader in self.loaders.items()}
+        for name in (name for name, metrics in results.items() if "loss" not in metrics.scalars):
+            logger.warning("Nothing in the eval set %s got a score, so it does not count for best_loss.", name)
         return results, time.perf_counter() - started
 
-    def _evaluate(self, loader: PipelineDataLoader, advance: Callable[[int], None]) -> Metrics:
+    def _evaluate(self, loader: PipelineDataLoader, steps_done: int, advance: Callable[[int], None]) -> Metrics:
         window, losses, size = self.config.attention_window(), [], loader.micro_batches_per_step
         # The whole set is prepared at once, so that the length of a stretch plays no part.
         planned = [replace(each, window=window, wants_statistics=True) for each in loader.all_micro_batches()]
-        micro_batches, experience = self.preparer.prepare(planned, None)
+        micro_batches, experience = self.preparer.prepare(planned, steps_done, is_eval=True)
         for start in range(0, len(micro_batches), size):
             losses.append(self.preparer.loss_of(stretch := micro_batches[start : start + size]))
             self.engine.infer(stretch, losses[-1])

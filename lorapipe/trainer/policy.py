@@ -35,10 +35,12 @@ class Preparer:
     """The reference for samples, which were not."""
     rollouts: Rollouts | None = None
 
-    def prepare(self, micro_batches: Sequence[MicroBatch], step: int | None) -> tuple[list[MicroBatch], Experience]:
-        """Of a step, or with None of a whole eval set. It leaves out the micro-batches that have no rows left."""
+    def prepare(
+        self, micro_batches: Sequence[MicroBatch], steps_done: int, *, is_eval: bool
+    ) -> tuple[list[MicroBatch], Experience]:
+        """Of the next step, or of a whole eval set. It leaves out the micro-batches that have no rows left."""
         rows = [row for micro_batch in micro_batches for row in micro_batch.rows]
-        experience = self.config.objective.collect_experience(rows, _Policy(self, micro_batches, step))
+        experience = self.config.objective.collect_experience(rows, _Policy(self, micro_batches, steps_done, is_eval))
         taking_their_places = iter(experience.rows)
         prepared = [
             replace(each, rows=tuple(chain.from_iterable(islice(taking_their_places, len(each.rows)))))
@@ -77,11 +79,12 @@ def _as_row(completion: Completion) -> dict[str, object]:
 
 
 class _Policy:
-    def __init__(self, preparer: Preparer, micro_batches: Sequence[MicroBatch], step: int | None) -> None:
+    def __init__(self, preparer: Preparer, micro_batches: Sequence[MicroBatch], steps_done: int, is_eval: bool) -> None:
         self._preparer, self._micro_batches = preparer, micro_batches
-        self.is_eval, self.context = step is None, preparer.context
+        self.is_eval, self.context, self._steps_done = is_eval, preparer.context, steps_done
         self.has_other_loss = preparer.config.load_balancing_loss_coef > 0
-        self._step = step or 0  # Every eval draws the same random numbers, so that they differ only by the model.
+        # Every eval draws the same random numbers, so that they differ only by the model.
+        self._step = 0 if is_eval else steps_done + 1
 
     def log_ratios(self, rows: Sequence[Row]) -> list[float]:
         preparer, micro_batches = self._preparer, regrouped(rows, self._micro_batches)
@@ -96,4 +99,4 @@ class _Policy:
 
     def reward(self, rows: Sequence[Row], groups: Sequence[Sequence[Completion]]) -> Rewards:
         assert self._preparer.rollouts, "The objective has no samples_per_row."
-        return self._preparer.rollouts.reward(rows, groups, max(self._step - 1, 0))
+        return self._preparer.rollouts.reward(rows, groups, self._steps_done)

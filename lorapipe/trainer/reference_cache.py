@@ -40,6 +40,15 @@ class Reference:
         return [self.log_probs[_key(row, micro_batch.window)] for row in micro_batch.rows]
 
 
+def warn_if_rows_go_alone(config: Config, loader: PipelineDataLoader, context: int) -> None:
+    if loader.steps_per_epoch >= len(loader.rows) and config.objective.companions([loader.rows[0]], context):
+        logger.warning(
+            "Each step has one row, but %s takes its baseline from the step's other rows. "
+            "Set global_batch_size to 16 or more.",
+            type(config.objective).__name__,
+        )
+
+
 def compute_reference(
     config: Config,
     model: CausalLMPipe,

@@ -32,10 +32,11 @@ class Run:
     samples: SampleWriter | None = None
 
     def evaluate(self, step_number: int) -> None:
-        results, seconds = self.evaluator.run()
+        results, seconds = self.evaluator.run(step_number)
         if results:
             self.reporter.evaluation(step_number, results, seconds)
-            self.saver.note_eval(step_number, {name: metrics.scalars["loss"] for name, metrics in results.items()})
+        if losses := {name: each.scalars["loss"] for name, each in results.items() if "loss" in each.scalars}:
+            self.saver.note_eval(step_number, losses)
         if self.samples:
             self.reporter.samples(step_number, self.samples.run(step_number))
 
@@ -61,6 +62,9 @@ def train(run: Run) -> Summary:
 def _take_steps(run: Run, start: Position) -> None:
     if start.step == 0 and run.evaluator.is_due_first():
         run.evaluate(0)
+    elif run.saver.owes_eval:
+        run.evaluate(start.step)
+        run.saver.export_if_best()
     for step in run.loader.steps(start):
         metrics = run.train_step(step, detailed=run.reporter.logs(step))
         run.reporter.train_step(step, metrics)
@@ -69,10 +73,8 @@ def _take_steps(run: Run, start: Position) -> None:
         try:
             if run.evaluator.is_due(step):
                 run.evaluate(step.number)
-        except StepAbandoned:
-            pass  # The saver hears of the request too.
-        except RewardError:
-            run.saver.after_step(step, metrics.scalars)
+        except (StepAbandoned, RewardError):
+            run.saver.after_step(step, metrics.scalars, owes_eval=True)
             raise
         run.saver.after_step(step, metrics.scalars)
         if run.saver.has_stopped:

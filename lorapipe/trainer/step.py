@@ -54,7 +54,7 @@ class TrainStep:
         started = time.perf_counter()
         lr, window = self._lr_schedule.at(step.number), config.attention_window(step.number)
         planned = [replace(each, window=window, wants_statistics=detailed) for each in step.micro_batches]
-        micro_batches, experience = self._preparer.prepare(planned, step.number)
+        micro_batches, experience = self._preparer.prepare(planned, step.number - 1, is_eval=False)
         self._empty_steps = 0 if micro_batches else self._empty_steps + 1
         if self._empty_steps == EMPTY_STEPS_TO_WARN:
             logger.warning(

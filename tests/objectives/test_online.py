@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 
 from lorapipe.config import load_config
+from lorapipe.dataloader import load_tokenizer, prepare_data
+from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
 from tests.support import rewards
 from tests.support.oracle import (
@@ -265,6 +267,47 @@ def test_a_run_that_its_reward_fails_saves_and_goes_on_to_the_same_bits(keys, tm
     (tmp_path / "trigger").unlink()
     resumed = train(tmp_path / "cut", keys, "--resume_from_checkpoint")
     assert all(torch.equal(tensor, whole.tensors()[name]) for name, tensor in resumed.tensors().items())
+
+
+def test_an_eval_that_was_cut_short_is_done_on_resume_and_a_longer_timeout_keeps_the_best(keys, tmp_path):
+    keys |= {"pipeline_stages": 1, "max_steps": 2, "eval_steps": 1}
+    (tmp_path / "trigger").write_text("SIGTERM")
+    stopped = train(tmp_path, keys)
+    assert len(stopped.series("eval/rows/loss")) == 1
+    assert not (stopped.folder / "final").exists()
+    (tmp_path / "trigger").unlink()
+    resumed = train(tmp_path, keys, "--resume_from_checkpoint", "--set=rl.reward_timeout_seconds=900")
+    losses = resumed.series("eval/rows/loss")
+    assert len(losses) == 2
+    assert "afresh" not in resumed.output
+    assert json.loads((resumed.folder / "best_loss/lorapipe.json").read_text())["best_loss"] == min(losses)
+    assert (resumed.folder / "final").exists()
+
+
+def test_an_eval_that_no_function_judges_is_not_the_best(keys, tmp_path):
+    rl = keys["rl"] | {"rewards": named("abstains")}
+    run = train(tmp_path, keys | {"pipeline_stages": 1, "max_steps": 1, "rl": rl})
+    assert "Nothing in the eval set rows got a score" in run.output
+    assert not (run.folder / "best_loss").exists()
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"solution": "Long", "answer": "4"},
+        {"answer": ["a", "b"]},
+        {"answer": {"value": 1}},
+        {"choices": ["a", "b"], "answer": "a"},
+    ],
+    ids=str,
+)
+def test_columns_for_the_reward_leave_the_prompt_alone(keys, tmp_path, columns):
+    path = write_rows(tmp_path / "own.jsonl", [{"prompt": "Which?"}, {"prompt": "Which?", **columns}])
+    keys |= {"output_dir": tmp_path, "cache_dir": tmp_path, "datasets": [{"dataset_path": path}]}
+    config, _ = load_config(write_config(tmp_path / "config.toml", keys))
+    bare, row = prepare_data(config, load_tokenizer(config), Ranks()).train
+    assert row.sequences[0].input_ids.tolist() == bare.sequences[0].input_ids.tolist()
+    assert row.values["columns"].items() >= columns.items()
 
 
 def test_the_plan_counts_the_samples_the_cache_and_the_starting_adapter(keys, tmp_path):

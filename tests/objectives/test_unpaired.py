@@ -13,7 +13,7 @@ from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
 from tests.support.oracle import assert_same, gradients_in, gradients_of, load_model, make_rows, one_step, token_losses
 from tests.support.replies import printed, run_command
-from tests.support.runs import write_config, write_rows
+from tests.support.runs import train, write_config, write_rows
 from tests.support.trl_losses import trl_loss
 
 LAYOUTS = [
@@ -146,3 +146,9 @@ def test_the_audit_counts_the_labels_and_warns_of_only_one_kind(llama, tmp_path)
     assert "3 rows (3 liked, 0 disliked)" in output
     assert "Every training row is liked" in output
     assert json.loads((tmp_path / "dump.jsonl").read_text().splitlines()[0])["label"] is True
+
+
+def test_kto_warns_of_steps_of_one_row(llama, tmp_path):
+    rows = [row | {"label": number % 2 == 0} for number, row in enumerate(make_rows())]
+    keys = {"model": llama, "datasets": [{"dataset_path": write_rows(tmp_path / "rows.jsonl", rows)}], "max_steps": 1}
+    assert "Each step has one row" in train(tmp_path, keys | {"rl": {"method": "kto"}}).output

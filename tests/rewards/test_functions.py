@@ -54,6 +54,14 @@ def test_a_file_that_cannot_give_its_function_is_refused(tmp_path, code, message
         pass
 
 
+def test_a_column_is_found_in_any_case_and_an_extra_hides_nothing(tmp_path):
+    (tmp_path / "own.py").write_text("def reward(answer, log_extra): log_extra('prompt', answer); return answer")
+    with functions(f"{tmp_path}/own.py:reward") as own:
+        own.check_columns(["Answer"])
+        scored = own(RewardBatch({"completions": [""], "Answer": [3]}, ["row 1"]), {})
+    assert scored.about(0) == {"extra_prompt": 3, "rewards": {"reward": 3}}
+
+
 def test_the_examples_judge_text_and_messages_alike():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/rewards/word_problems.py"))
     texts = ["2 and 3, so\n#### 1,200", "It is 1200.0.", "#### 1200", "So\n#### 7", "No idea"]

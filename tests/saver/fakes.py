@@ -92,7 +92,6 @@ class FakeLoader:
 class FakeEvaluator:
     losses: dict[int, float]
     """By step."""
-    steps: list[int]
 
     def is_due_first(self):
         return 0 in self.losses
@@ -100,8 +99,8 @@ class FakeEvaluator:
     def is_due(self, step):
         return step.number in self.losses
 
-    def run(self):
-        return {"held_out": Metrics({"loss": self.losses[self.steps[-1] if self.steps else 0]})}, 0.0
+    def run(self, steps_done):
+        return {"held_out": Metrics({"loss": self.losses[steps_done]})}, 0.0
 
 
 @dataclass
@@ -182,7 +181,7 @@ def run(
     ):
         reporter = MagicMock(**{"__exit__.return_value": False})
         context, memory = SimpleNamespace(watching=nullcontext), MagicMock(explaining=nullcontext)
-        loader, evaluator = FakeLoader(config, killed_after), FakeEvaluator(evals or {}, steps)
+        loader, evaluator = FakeLoader(config, killed_after), FakeEvaluator(evals or {})
         summary = train(Run(config, context, loader, train_step, evaluator, saver, reporter, memory))
     return Outcome(saver.folder, model, steps, summary)
 

@@ -11,6 +11,10 @@ def evens(completion_ids, **_):
     return [sum(token % 2 == 0 for token in ids) / 3 for ids in completion_ids]
 
 
+def abstains(completions):
+    return [None] * len(completions)
+
+
 def recorded(prompts, completions, completion_ids, log, kind, trainer_state, log_metric, log_extra, **columns):
     """Rows of the kind 'flat' get no spread from it, and it does not judge the first sample of the others."""
     call = {"step": trainer_state.global_step, "prompts": prompts, "completions": completions, "ids": completion_ids}

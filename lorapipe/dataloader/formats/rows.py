@@ -62,7 +62,13 @@ class RowFormatReader:
         has_messages = "messages" in fields or any(
             map(self._messages.holds_messages, map(fields.peek, ("prompt", "chosen")))
         )
-        return self._take(row_format, fields)[0], has_messages
+        try:
+            return self._take(row_format, fields)[0], has_messages
+        except BadRowError:
+            if row_format != "prompt and completion":
+                raise
+        # An `answer` may be anything that a reward function can use, such as a list of the right ones.
+        return self._take("prompt", self._open(row)[1])[0], has_messages
 
     def unread(self, template_reads: Callable[[str], bool]) -> list[str]:
         """The columns and fields of the rows so far that made no difference to their tokens."""

@@ -109,18 +109,21 @@ class FormatTable:
         is_response = isinstance(row.get(columns.get("input", "")), list)  # OpenAI's Responses API
         if is_response and "instructions" in columns and "system" not in columns:
             columns["system"] = columns.pop("instructions")
+        is_prompt = self._source.rows == RowKind.PROMPTS
+        is_whole_prompt = is_prompt and "prompt" in columns
         for each in self._formats:
             found = {key: [name for name in names if name in columns] for key, names in each.needs.items()}
             if not all(found.values()):
                 continue
+            if is_prompt and each.name == "prompt and completion" and len(found["completion"]) > 1:
+                continue  # A prompt needs no reply, so it does not matter which column is that.
             for key, names in found.items():
                 if len(names) > 1 and key not in names:
                     candidates = " or ".join(repr(columns[name]) for name in names)
                     raise BadRowError(f"{candidates} could be the {key}. Say which, as in columns = {{{key} = '...'}}")
                 columns[key] = columns.pop(key if key in names else names[0])
-            if each in (*_LOOSE, *_LOOSE_BARE) and (
-                material := [columns[key] for key in _PROMPT_MATERIAL if key in columns]
-            ):
+            material = [columns[key] for key in _PROMPT_MATERIAL if key in columns]
+            if material and each in (*_LOOSE, *_LOOSE_BARE) and not is_whole_prompt:
                 raise BadRowError(
                     f"the column {material[0]!r} may belong in the prompt. "
                     f"Set columns = {{input = {material[0]!r}}} if it does, or else ignore_columns = {material}"
