@@ -1,8 +1,11 @@
 """Failures that end in a message instead of a traceback."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
+
+NAMED_ROWS = 12
+"""The most rows of a step that a message names."""
 
 
 class LorapipeError(Exception):
@@ -26,6 +29,11 @@ class StepAbandoned(LorapipeError):
 
     def __str__(self) -> str:
         return "Stopped."
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """For a message: so many of the names, and the number of the others."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

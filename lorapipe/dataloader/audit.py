@@ -16,6 +16,7 @@ from lorapipe.dataloader.batching.loader import PipelineDataLoader
 from lorapipe.dataloader.batching.rows import Numbers, RowSet, Selection
 from lorapipe.dataloader.prepare import PreparedData
 from lorapipe.dataloader.readers.listing import Listing
+from lorapipe.errors import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -91,9 +92,8 @@ def _warnings(selection: Selection) -> Iterator[str]:
     for listing in selection.store.listings:
         yield from listing.warnings
     if unread := selection.store.report.unused_columns:
-        more = f" and {len(unread) - _WARNED_COLUMNS:,} more" if len(unread) > _WARNED_COLUMNS else ""
         yield (
-            f"not read: {', '.join(unread[:_WARNED_COLUMNS])}{more}. If they say nothing about what to train, "
+            f"not read: {first_few(unread, _WARNED_COLUMNS)}. If they say nothing about what to train, "
             "list them in the dataset's ignore_columns to silence this."
         )
 

@@ -21,7 +21,7 @@ from lorapipe.models import CausalLMPipe, check_model, open_model
 from lorapipe.models.decoding.budget import CacheBudget
 from lorapipe.planner import Hardware
 from lorapipe.planner.inference import plan_inference
-from lorapipe.trainer.build import pin_model
+from lorapipe.trainer.build import describe_load, pin_model
 
 logger = logging.getLogger(__name__)
 
@@ -74,16 +74,7 @@ class OpenModels:
 
     def load(self, layout: Layout) -> list[InferenceEngine]:
         model, context = self.models[0], self.context
-        logger.info(
-            "Loading %s in %s%s on %s: layers %s by stage, %d replica%s.",
-            model.config.model,
-            str(model.dtype).removeprefix("torch."),
-            ", quantized," * model.quantization.is_on,
-            model.device.type.upper(),
-            " + ".join(map(str, layout.stage_layers)),
-            layout.replicas,
-            "s" * (layout.replicas > 1),
-        )
+        logger.info("Loading %s.", describe_load(model, layout))
         stages = self.hardware.stages_of_ranks(layout.stages, model.config.use_column_major_topology)
         context.name_stage(stages[context.ranks.rank])
         return [InferenceEngine(model, layout, stages, context.ranks, context.progress) for model in self.models]

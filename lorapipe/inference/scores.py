@@ -60,7 +60,7 @@ def _score(
     layout = opened.plan(budget, longest, max(map(len, sets)))
     engines, loaders = opened.load(layout), make_eval_loaders(config, opened.models[-1], evals, layout)
     reference = compute_reference(config, opened.models[0], engines[0], ranks, (), loaders.values(), prompts.context)
-    start_model = (lambda: nullcontext(engines[0])) if budget and config.objective.needs_reference else None
+    start_model = (lambda: nullcontext(engines[0])) if config.keeps_start_adapter else None
     scores = {}
     for name, folder in adapters.items():
         model, engine = opened.models[folders.index(folder)], engines[folders.index(folder)]

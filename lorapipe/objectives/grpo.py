@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from pydantic import Field, FiniteFloat, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from lorapipe.objectives.base import Loss, Objective, RowKind
-from lorapipe.objectives.policy import Completion, Experience, Policy, RewardSettings, Shown
+from lorapipe.objectives.policy import Completion, Experience, Policy, RewardSettings, Shown, length_metrics
 from lorapipe.objectives.scores import SequenceScores
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class GRPO(Objective):
         scored = policy.reward(rows, groups)
         rewards = [self._total(results) for results in zip(*scored.by_function.values(), strict=True)]
         completions = [completion for group in groups for completion in group]
-        scalars = scored.metrics | _describe(completions, rewards, scored.by_function)
+        scalars = scored.metrics | _describe(rewards, scored.by_function) | length_metrics(completions)
         shown = [Shown(each, {"reward": rewards[n], **scored.about(n)}) for n, each in enumerate(completions)]
         if policy.is_eval:  # What is best is told by the lowest loss.
             loss = {"loss": -scalars["reward"]} if "reward" in scalars else {}
@@ -107,14 +107,10 @@ def _as_row(prompt: "Row", completion: Completion, advantage: float) -> "Row":
     return replace(prompt, sequences=(sequence.continued(len(sequence), completion.ids),), values=values)
 
 
-def _describe(
-    completions: Sequence[Completion], rewards: list[float | None], by_function: dict[str, list[float | None]]
-) -> dict[str, float]:
+def _describe(rewards: list[float | None], by_function: dict[str, list[float | None]]) -> dict[str, float]:
     series = {"reward": rewards} | {f"rewards/{name}": results for name, results in by_function.items()}
     known = {name: [each for each in results if each is not None] for name, results in series.items()}
     return {
         **{name: fmean(results) for name, results in known.items() if results},
         "reward_std": stdev(known["reward"]) if len(known["reward"]) > 1 else 0.0,
-        "completion_length": fmean(len(each.ids) for each in completions),
-        "cut_off_share": fmean(not each.has_stopped for each in completions),
     }

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import TYPE_CHECKING
 
 from lorapipe.objectives.base import RowKind
 from lorapipe.objectives.dpo import DPO
-from lorapipe.objectives.policy import Experience, Policy, Shown
+from lorapipe.objectives.policy import Experience, Policy, Shown, length_metrics
 
 if TYPE_CHECKING:
     from lorapipe.core.batch import Row, TokenSequence
@@ -28,11 +27,7 @@ class OnlineDPO(DPO):
             [replace(row, sequences=(own, own.continued(own.prompt_length, sample.ids)))] if own.trained_tokens else []
             for row, own, sample in zip(rows, chosen, samples, strict=True)
         ]
-        scalars = {
-            "completion_length": fmean(len(sample.ids) for sample in samples),
-            "cut_off_share": fmean(not sample.has_stopped for sample in samples),
-        }
-        return Experience(pairs, scalars=scalars, shown=[Shown(sample, {}) for sample in samples])
+        return Experience(pairs, scalars=length_metrics(samples), shown=[Shown(sample, {}) for sample in samples])
 
     def count(self, row: "Row") -> int:
         return 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -26,6 +27,15 @@ class Completion(Protocol):
 
     @property
     def prompt_text(self) -> str: ...
+
+    def as_row(self) -> dict[str, Any]: ...
+
+
+def length_metrics(completions: Sequence[Completion]) -> dict[str, float]:
+    return {
+        "completion_length": fmean(len(each.ids) for each in completions),
+        "cut_off_share": fmean(not each.has_stopped for each in completions),
+    }
 
 
 class RewardSettings(NamedTuple):

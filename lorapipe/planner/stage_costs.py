@@ -138,7 +138,7 @@ class StageCosts:
         self._walk, self._weights = cache(self._walk_through), cache(self._weights_of)
         self._pinned, self._paged = cache(self._pinned_for), cache(self._paged_weights)
         self._zero = self._zero_memory() if config.zero_stage >= 2 else None
-        self._adapter_copies = 2 if config.sampled_tokens and config.objective.needs_reference else 1
+        self._adapter_copies = 2 if config.keeps_start_adapter else 1
         self._sampling = SamplingMemory(dry, workload.sampling, self.chunk_count) if workload.sampling else None
 
     def chunk(self, index: int, start: int, stop: int) -> Chunk:

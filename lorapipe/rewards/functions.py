@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 from lorapipe.distributed.launcher import lorapipe_command
 from lorapipe.distributed.processes import die_with
-from lorapipe.errors import RewardError, StepAbandoned, UserError
+from lorapipe.errors import NAMED_ROWS, RewardError, StepAbandoned, UserError, first_few
 from lorapipe.objectives.policy import Rewards, RewardSettings
 from lorapipe.rewards.worker import Answer, Call, Setup
 
@@ -77,7 +77,7 @@ class RewardFunctions:
                 own = {name: [values[place] for place in places] for name, values in batch.keywords.items()}
                 if self._ask(Call(function, own, state), min(self._settings.timeout_seconds, _SEARCH_SECONDS)).failure:
                     return row
-        return ", ".join(rows[:12]) + f" and {len(rows) - 12} more" * (len(rows) > 12)
+        return first_few(rows, NAMED_ROWS)
 
     def _ask(self, call: Call, seconds: float) -> Answer:
         if self._process is None:

@@ -132,8 +132,7 @@ def _building(
         engine = make_engine(model, advice.layout, config, ranks, context.progress)
         steps, evals = loader.steps(start), eval_loaders.values()
         reference = compute_reference(config, model, engine, ranks, steps, evals, data.context)
-        has_start = config.sampled_tokens and config.objective.needs_reference
-        start_adapter = StartAdapter(engine, model.trainable_parameters()) if has_start else None
+        start_adapter = StartAdapter(engine, model.trainable_parameters()) if config.keeps_start_adapter else None
 
     warn_if_rows_go_alone(config, loader, data.context)
     total_steps = loader.total_steps(start)
@@ -229,21 +228,22 @@ def _label_tokens(data: PreparedData) -> set[int]:
     return {*data.stop_token_ids, *(token for row in rows for token in row.sequences[0].labels[1:].tolist())}
 
 
+def describe_load(model: CausalLMPipe, layout: Layout) -> str:
+    form = _dtype_name(model) + ", quantized," * model.quantization.is_on
+    layers = " + ".join(map(str, layout.stage_layers))
+    unit = "chunk (DualPipeV)" if layout.schedule == "dualpipev" else "stage"
+    replicas = f"{layout.replicas} replica{'s' * (layout.replicas > 1)}"
+    return f"{model.config.model} in {form} on {model.device.type.upper()}: layers {layers} by {unit}, {replicas}"
+
+
+def _dtype_name(model: CausalLMPipe) -> str:
+    return str(model.dtype).removeprefix("torch.")
+
+
 def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, Any]:
     """Say what is about to be loaded, and return the same facts for the run folder."""
     trainable = sum(parameter.numel() for parameter in set(model.trainable.parameters.values()))
-    dtype = str(model.dtype).removeprefix("torch.")
-    logger.info(
-        "Loading %s in %s on %s: layers %s by %s, %d replica%s; %s parameters train.",
-        config.model,
-        dtype + (", quantized," if model.quantization.is_on else ""),
-        model.device.type.upper(),
-        " + ".join(map(str, layout.stage_layers)),
-        "chunk (DualPipeV)" if layout.schedule == "dualpipev" else "stage",
-        layout.replicas,
-        "s" * (layout.replicas > 1),
-        f"{trainable:,}",
-    )
+    logger.info("Loading %s; %s parameters train.", describe_load(model, layout), f"{trainable:,}")
     logger.info("Checked against the stock model, and in use: %s.", model.paths_in_use)
     if config.activation_checkpointing == "auto":
         logger.info("Recomputing %s of those layers.", " + ".join(map(str, layout.recomputed_layers)))
@@ -251,7 +251,7 @@ def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, 
         **asdict(layout),
         "pipeline_stages": layout.stages,
         "model_revision": config.revision,
-        "model_weight_dtype": dtype,
+        "model_weight_dtype": _dtype_name(model),
         "attention": model.attention_name,
         "packs_rows": model.packs_rows,
         "trainable_parameters": trainable,

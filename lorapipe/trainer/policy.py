@@ -66,16 +66,12 @@ class Preparer:
         """With what the objective has measured itself."""
         scalars = {**experience.scalars, **metrics.scalars}
         samples = [
-            Sample(number, completion.prompt_text, {"prompt": completion.prompt_text, **_as_row(completion), **scores})
+            Sample(number, completion.prompt_text, {"prompt": completion.prompt_text, **completion.as_row(), **scores})
             for number, (completion, scores) in enumerate(experience.shown[:SHOWN_SAMPLES])
         ]
         return Metrics(
             scalars | self.config.objective.derived_metrics(scalars), metrics.histograms, {"completions": samples}
         )
-
-
-def _as_row(completion: Completion) -> dict[str, object]:
-    return {"completion": completion.text, "completion_ids": completion.ids}
 
 
 class _Policy:

@@ -13,6 +13,7 @@ from lorapipe.core.state import NOT_FINITE, Metrics
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine import Engine, LrSchedule, Update
 from lorapipe.engine.usage import peak_memory_bytes
+from lorapipe.errors import NAMED_ROWS, first_few
 from lorapipe.models.lora.norms import cap_adapter_norms
 from lorapipe.trainer.loss import StepLoss
 from lorapipe.trainer.metrics import MetricsReducer, histogram
@@ -20,7 +21,6 @@ from lorapipe.trainer.policy import Preparer
 
 logger = logging.getLogger(__name__)
 
-NAMED_ROWS = 12
 EMPTY_STEPS_TO_WARN = 3
 
 
@@ -63,10 +63,8 @@ class TrainStep:
                 EMPTY_STEPS_TO_WARN,
             )
         micro_batches = micro_batches or [replace(planned[0], rows=())]  # The optimizer still steps.
-        loss, tokens = (
-            self._preparer.loss_of(micro_batches, experience.count),
-            sum(each.tokens for each in micro_batches),
-        )
+        loss = self._preparer.loss_of(micro_batches, experience.count)
+        tokens = sum(each.tokens for each in micro_batches)
         update = engine.train(micro_batches, loss, lr)
 
         adapter_norms = torch.empty(0)
@@ -119,12 +117,6 @@ class TrainStep:
                 "Step %d overflowed float16. The loss scale is now %g.", step.number, self._engine.loss_scale.value
             )
             return Metrics()
-        names = [row.name for row in step.rows]
-        more = f" and {len(names) - NAMED_ROWS} more" if len(names) > NAMED_ROWS else ""
-        logger.warning(
-            "Skipped step %d, whose loss or gradient is not finite. It had %s%s.",
-            step.number,
-            ", ".join(names[:NAMED_ROWS]),
-            more,
-        )
+        names = first_few([row.name for row in step.rows], NAMED_ROWS)
+        logger.warning("Skipped step %d, whose loss or gradient is not finite. It had %s.", step.number, names)
         return Metrics({NOT_FINITE: 1})

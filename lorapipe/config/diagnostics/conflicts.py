@@ -45,7 +45,7 @@ def _sampling_objective(config: Config) -> Conflicts:
         )
     if not objective.samples_per_row:
         return
-    if objective.needs_reference and config.full_fine_tune:
+    if config.keeps_start_adapter and config.full_fine_tune:
         yield (
             "rejected_sampling and rl.grpo_beta hold samples against the starting adapter, and with full_fine_tune "
             "that would be a second model. Train an adapter, or do without them.",

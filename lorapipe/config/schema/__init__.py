@@ -59,6 +59,11 @@ class Config(
         return objective.sampling_at(self.sampling.temperature)
 
     @property
+    def keeps_start_adapter(self) -> bool:
+        """Samples cannot be scored before the run, so their reference has to be at hand."""
+        return self.objective.samples_per_row > 0 and self.objective.needs_reference
+
+    @property
     def sampled_tokens(self) -> int:
         """The most that the objective adds to a row."""
         own = self.rejected_sampling_max_new_tokens if self.rejected_sampling else None

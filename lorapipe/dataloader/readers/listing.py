@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lorapipe.dataloader.readers.files import FORMATS, find_files, format_of, nearest_folder, without_compression
 from lorapipe.dataloader.readers.splits import choose_split, splits_of
-from lorapipe.errors import UserError
+from lorapipe.errors import UserError, first_few
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _HIDDEN = (".", "__MACOSX")
@@ -99,4 +99,4 @@ def _copies(files: list[Path]) -> list[str]:
 
 
 def _names(paths: list[Path], most: int = 5) -> str:
-    return ", ".join(path.name for path in paths[:most]) + (f" and {len(paths) - most:,} more" * (len(paths) > most))
+    return first_few([path.name for path in paths], most)

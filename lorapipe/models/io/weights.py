@@ -13,6 +13,7 @@ from transformers import Conv1D, PreTrainedModel
 
 from lorapipe.config import Config
 from lorapipe.core.seeds import derive_seed
+from lorapipe.errors import first_few
 from lorapipe.models.io.conversions import Conversions, Origin
 from lorapipe.models.io.stored_tensors import StoredTensors
 from lorapipe.models.io.tensor_files import TensorFiles
@@ -173,8 +174,7 @@ class PretrainedWeights(WeightSource):
     def check(self, names: Iterable[str]) -> None:
         missing = [name for name in names if self._stored_name(name) not in self._origins]
         if missing:
-            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-            raise self._files.error(f"its weights lack {', '.join(missing[:3])}{more}")
+            raise self._files.error(f"its weights lack {first_few(missing, 3)}")
         self._files.check()
 
     def fetch(self, names: Iterable[str], extras: slice = slice(0)) -> None:
