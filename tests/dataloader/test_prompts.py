@@ -77,6 +77,14 @@ def test_a_base_model_goes_on_from_the_bare_text(llama, tmp_path):
     assert text == "Why?"
 
 
+def test_an_ignored_column_stays_out_of_the_prompt_and_in_the_row(llama, tmp_path):
+    row = {"prompt": "Why?", "context": "Because."}
+    path = write_rows(tmp_path / "prompts.jsonl", [row])
+    assert "Because." in read(llama, path)[0][0]
+    ((text, prompt),) = read(llama, path, sampling={"ignore_columns": ["context"]})
+    assert (text, prompt.row) == (ASKED, row)
+
+
 def test_the_stop_tokens_are_the_templates_and_the_context_caps_the_reply(llama, tmp_path):
     path = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "y" * 300}])
     ((_, in_pieces),) = read(llama, path, chat_template="llama3")

@@ -284,6 +284,19 @@ def test_an_eval_that_was_cut_short_is_done_on_resume_and_a_longer_timeout_keeps
     assert (resumed.folder / "final").exists()
 
 
+def test_an_eval_draws_its_own_number_of_samples_and_knows_its_step(model, tmp_path):
+    log = tmp_path / "calls.jsonl"
+    rows = [{"input_ids": prompt, "kind": "a", "log": str(log)} for prompt in PROMPTS[:3]]
+    keys = {
+        "model": model,
+        "datasets": [{"dataset_path": write_rows(tmp_path / "rows.jsonl", rows), "eval_size": 2}],
+        "rl": {"method": "grpo", "rewards": named("recorded"), "num_generations": 2, "eval_num_generations": 3},
+        "sampling": SAMPLING,
+    }
+    train(tmp_path, keys)
+    assert [(call["step"], len(call["ids"])) for call in read_rows(log)] == [(0, 1 * 2), (1, 2 * 3)]
+
+
 def test_an_eval_that_no_function_judges_is_not_the_best(keys, tmp_path):
     rl = keys["rl"] | {"rewards": named("abstains")}
     run = train(tmp_path, keys | {"pipeline_stages": 1, "max_steps": 1, "rl": rl})
