@@ -1,6 +1,7 @@
 """The public Python interface, as a script and a notebook use it."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -136,11 +137,14 @@ def test_a_mistake_that_the_ranks_find_is_raised_too(keys):
         (lambda keys: lorapipe.merge_adapter(keys["model"], "merged"), "not a PEFT adapter"),
     ],
 )
-def test_a_mistake_raises_and_prints_nothing(call, message, keys, capfd):
+def test_a_mistake_is_raised_and_not_printed(call, message, keys, capfd):
     capfd.readouterr()
     with pytest.raises(lorapipe.UserError, match=message):
         call(keys)
-    assert capfd.readouterr() == ("", "")
+    out, err = capfd.readouterr()
+    # A start that takes over half a second announces itself before the config is judged.
+    assert re.fullmatch(r"(lorapipe \S+ is starting \S+\n)?", out)
+    assert err == ""
 
 
 def test_overrides_keep_their_python_values(keys, tmp_path):
