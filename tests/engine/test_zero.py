@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import time
 from functools import partial
 
 import pytest
@@ -186,6 +187,9 @@ def count_whole_layers():
 
     storages, weights = [], set()
 
+    def whole():
+        return len({ref.cdata for ref in storages if not ref.expired()})
+
     def noting(method):
         def noted(layer, *arguments, **options):
             result = method(layer, *arguments, **options)
@@ -193,7 +197,11 @@ def count_whole_layers():
             if up and up.out_features > MLP_WIDTH and not up.weight.is_meta:  # Not the proof's, nor the planner's.
                 storages.append(StorageWeakRef(up.weight.untyped_storage()))
                 weights.add(up.weight)
-            print(f"whole layers: {len({ref.cdata for ref in storages if not ref.expired()})}")
+            # Gloo's thread lets go of a tensor only after the collective has returned. A leak outlasts any wait.
+            deadline = time.monotonic() + 2
+            while whole() > 1 and time.monotonic() < deadline:
+                time.sleep(0.01)
+            print(f"whole layers: {whole()}")
             statuses = [weight.ds_status.name for weight in weights if hasattr(weight, "ds_status")]
             print(f"fetched layers: {len(statuses) - statuses.count('NOT_AVAILABLE')}")
             return result
