@@ -12,6 +12,7 @@ import yaml
 from transformers import PreTrainedConfig
 
 from lorapipe.core.atomic import MANIFEST
+from lorapipe.core.dtypes import name_of_dtype
 from lorapipe.core.escaping import printable
 from lorapipe.core.model_files import (
     CONFIG,
@@ -51,7 +52,7 @@ class ModelFiles:
         if untie:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         edited = without_quantization(edited_config(json_in(self._files, CONFIG), config))
-        write_files(folder, with_json(self._files, CONFIG, with_dtype(edited, str(dtype).removeprefix("torch."))))
+        write_files(folder, with_json(self._files, CONFIG, with_dtype(edited, name_of_dtype(dtype))))
         write_files(folder, self._tokenizer_files(folder))
 
     def _tokenizer_files(self, folder: Path) -> Files:

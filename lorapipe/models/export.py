@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from lorapipe.core.dtypes import name_of_dtype
 from lorapipe.core.model_files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -75,7 +76,7 @@ class ModelExport:
             ids = {key: getattr(trained.get_text_config(), key, None) for key in SPECIAL_TOKEN_KEYS}
             files = with_json(files, GENERATION_CONFIG, {key: each for key, each in ids.items() if each is not None})
 
-        dtype_name = str(model.dtype).removeprefix("torch.")
+        dtype_name = name_of_dtype(model.dtype)
         if not self.is_adapter:
             edited = edited_config(json_in(files, CONFIG), trained)
             return with_json(files, CONFIG, with_dtype(without_quantization(edited), dtype_name))

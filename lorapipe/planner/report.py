@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from lorapipe.core.dtypes import name_of_dtype
 from lorapipe.planner.hardware import GIB
 from lorapipe.planner.longest import longest_sequence
 from lorapipe.planner.plan import Plan
@@ -84,7 +85,7 @@ class Report:
 
     def _title(self) -> str:
         costs, largest = self.plan.costs, self.plan.costs.workload.largest
-        dtype = str(costs.dry.model.dtype).removeprefix("torch.")
+        dtype = name_of_dtype(costs.dry.model.dtype)
         return (
             f"{costs.config.model} in {dtype}{', quantized' * costs.dry.model.quantization.is_on}: "
             f"{_count(costs.stages, 'stage')} x {_count(costs.replicas, 'replica')} on "

@@ -11,6 +11,7 @@ import xxhash
 
 from lorapipe.config import Config, ConfigSource
 from lorapipe.core.batch import Position
+from lorapipe.core.dtypes import name_of_dtype
 from lorapipe.core.layout import Layout
 from lorapipe.core.phases import phase
 from lorapipe.core.pretrained import fetch_tokenizer_files, find_commit
@@ -229,15 +230,11 @@ def _label_tokens(data: PreparedData) -> set[int]:
 
 
 def describe_load(model: CausalLMPipe, layout: Layout) -> str:
-    form = _dtype_name(model) + ", quantized," * model.quantization.is_on
+    form = name_of_dtype(model.dtype) + ", quantized," * model.quantization.is_on
     layers = " + ".join(map(str, layout.stage_layers))
     unit = "chunk (DualPipeV)" if layout.schedule == "dualpipev" else "stage"
     replicas = f"{layout.replicas} replica{'s' * (layout.replicas > 1)}"
     return f"{model.config.model} in {form} on {model.device.type.upper()}: layers {layers} by {unit}, {replicas}"
-
-
-def _dtype_name(model: CausalLMPipe) -> str:
-    return str(model.dtype).removeprefix("torch.")
 
 
 def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, Any]:
@@ -251,7 +248,7 @@ def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, 
         **asdict(layout),
         "pipeline_stages": layout.stages,
         "model_revision": config.revision,
-        "model_weight_dtype": _dtype_name(model),
+        "model_weight_dtype": name_of_dtype(model.dtype),
         "attention": model.attention_name,
         "packs_rows": model.packs_rows,
         "trainable_parameters": trainable,

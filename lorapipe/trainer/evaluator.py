@@ -42,8 +42,9 @@ class Evaluator:
         # Sampling takes most of the time, and finishes no row until it is over.
         with phase("Evaluating", None if self.config.objective.samples_per_row else rows, "rows") as advance:
             results = {name: self._evaluate(loader, steps_done, advance) for name, loader in self.loaders.items()}
-        for name in (name for name, metrics in results.items() if "loss" not in metrics.scalars):
-            logger.warning("Nothing in the eval set %s got a score, so it does not count for best_loss.", name)
+        for name, metrics in results.items():
+            if "loss" not in metrics.scalars:
+                logger.warning("Nothing in the eval set %s got a score, so it does not count for best_loss.", name)
         return results, time.perf_counter() - started
 
     def _evaluate(self, loader: PipelineDataLoader, steps_done: int, advance: Callable[[int], None]) -> Metrics:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import time
 from functools import partial
 
 import pytest
@@ -11,6 +10,7 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tests.distributed.waiting import wait_for
 from tests.support.families import save_family
 from tests.support.oracle import (
     PREFIX,
@@ -198,9 +198,7 @@ def count_whole_layers():
                 storages.append(StorageWeakRef(up.weight.untyped_storage()))
                 weights.add(up.weight)
             # Gloo's thread lets go of a tensor only after the collective has returned. A leak outlasts any wait.
-            deadline = time.monotonic() + 2
-            while whole() > 1 and time.monotonic() < deadline:
-                time.sleep(0.01)
+            wait_for(lambda: whole() <= 1, seconds=2)
             print(f"whole layers: {whole()}")
             statuses = [weight.ds_status.name for weight in weights if hasattr(weight, "ds_status")]
             print(f"fetched layers: {len(statuses) - statuses.count('NOT_AVAILABLE')}")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lorapipe.core.dtypes import name_of_dtype
 from lorapipe.models.skeleton import Part, Skeleton, UnsupportedModelError
 from lorapipe.models.views import view
 from lorapipe.models.wiring.calls import Call, Path, leaves
@@ -177,7 +178,7 @@ class _Watch(TorchFunctionMode):
 
     def _slot(self, value: _Value) -> Slot:
         dtype = value.tensor.dtype
-        name = None if dtype == self._dtype else str(dtype).removeprefix("torch.")
+        name = None if dtype == self._dtype else name_of_dtype(dtype)
         return Slot(value.source, value.last_reader, tuple(value.tensor.shape), name)
 
     def _watched(self, name: str, part: Part) -> Part:
