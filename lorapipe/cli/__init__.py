@@ -17,7 +17,7 @@ from typing import NoReturn
 from lorapipe import __version__
 from lorapipe.errors import LorapipeError, UserError, did_you_mean
 
-COMMANDS = ("init", "data", "plan", "train", "chat", "generate", "eval", "merge", "doctor")
+COMMANDS = ("init", "data", "plan", "train", "compare", "chat", "generate", "eval", "merge", "doctor")
 """In the order of `--help`."""
 
 
