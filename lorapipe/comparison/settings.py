@@ -12,9 +12,11 @@ _LEFT_OUT = ("run_name", "output_dir", "resume_from_checkpoint")
 
 
 def differing_keys(runs: Sequence[Run]) -> list[Key]:
-    """Those that any run's user set, and whose values are not all equal."""
+    """Those that any run's user set, and whose values are not all equal. A table's keys stay together."""
     given = dict.fromkeys(key for run in runs for key in run.given_keys if key[0] not in _LEFT_OUT)
-    return [key for key in given if any(setting(run, key) != setting(runs[0], key) for run in runs)]
+    tables = [key[0] for key in given]
+    differing = (key for key in given if any(setting(run, key) != setting(runs[0], key) for run in runs))
+    return sorted(differing, key=lambda key: tables.index(key[0]))
 
 
 def setting(run: Run, key: Key) -> Any:

@@ -59,15 +59,12 @@ class RunTable:
         yield Text(f"Runs in {plain(str(parent))}, best first:")
         if _fits(whole, width):
             yield from _grid(whole)
+        elif _fits(without_names := [numbers, *settings, *results], width):
+            yield from _grid(without_names)
+            yield from _listing(numbers, names)
         else:
-            has_room = _fits([numbers, *settings, *results], width)
-            yield from _grid([numbers, *settings * has_room, *results])
-            yield Text()
-            indent = " " * numbers.width + _GAP * 2
-            for number, name, own in zip(numbers.cells, names, shown, strict=True):
-                yield Text(f"{number:>{numbers.width}}{_GAP}{name}")
-                if not has_room:
-                    yield from (Text(indent + line) for line in setting_lines(own, width - len(indent)))
+            yield from _grid([numbers, *results])
+            yield from _settings_below(numbers, names, shown, width)
         if self.notes:
             yield Text()
         for note in self.notes:
@@ -102,6 +99,24 @@ def setting_lines(settings: dict[str, str], width: int) -> list[str]:
         else:
             lines.append(f"{key}={value}")
     return lines
+
+
+def _settings_below(numbers: _Column, names: list[str], shown: list[dict[str, str]], width: int) -> Iterator[Text]:
+    """With a column for each run where that fits, and else with a paragraph for each."""
+    by_run = [_Column(("", f"#{number}"), list(own.values())) for number, own in zip(numbers.cells, shown, strict=True)]
+    if _fits(transposed := [_Column(("", "setting"), list(shown[0])), *by_run], width) and shown[0]:
+        yield from _grid(transposed)
+        yield from _listing(numbers, names)
+        return
+    yield Text()
+    indent = " " * numbers.width + _GAP * 2
+    for number, name, own in zip(numbers.cells, names, shown, strict=True):
+        yield Text(f"{number:>{numbers.width}}{_GAP}{name}")
+        yield from (Text(indent + line) for line in setting_lines(own, width - len(indent)))
+
+
+def _listing(numbers: _Column, names: list[str]) -> Iterator[Text]:
+    return _grid([numbers, _Column(("", "run"), names)])
 
 
 def _fits(columns: list[_Column], width: int) -> bool:
