@@ -28,4 +28,4 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m benchmarks.$(if $(filter counts generate grpo,$(CASE)),$(CASE),speed $(CASE)) $(if $(DATA),$(if $(filter counts,$(CASE)),,--data $(DATA))) $(ARGS)
+	$(BIN)/python -m benchmarks.$(if $(filter counts generate grpo sweep,$(CASE)),$(CASE),speed $(CASE)) $(if $(DATA),$(if $(filter counts sweep,$(CASE)),,--data $(DATA))) $(ARGS)

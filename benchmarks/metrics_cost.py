@@ -17,7 +17,7 @@ from lorapipe.models.lora.norms import cap_adapter_norms
 from lorapipe.models.ops import head
 from lorapipe.reporting import Reporter
 from lorapipe.trainer.metrics import MetricsReducer
-from lorapipe.trainer.step import TrainStep
+from lorapipe.trainer.step import TrainStep, take_steps
 
 LOGGING = (head._statistics, MetricsReducer.reduce, cap_adapter_norms, TrainStep._add_rank_reports, Reporter.train_step)
 
@@ -29,8 +29,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, cProfile.Profile() as profile:
         main(["train", "--config", str(chat(Path(scratch), data).job.config_path), "--ranks", "1"])
     by_code = {entry.code: entry.totaltime for entry in profile.getstats()}
-    seconds = {function: by_code[inspect.unwrap(function).__code__] for function in (*LOGGING, TrainStep.__call__)}
-    step = seconds[TrainStep.__call__] + seconds[Reporter.train_step]
+    seconds = {function: by_code[inspect.unwrap(function).__code__] for function in (*LOGGING, take_steps)}
+    step = seconds[take_steps] + seconds[Reporter.train_step]
     for function in LOGGING:
         print(f"{function.__qualname__}: {seconds[function] / step:.2%}")
     print(f"All logging: {sum(seconds[function] for function in LOGGING) / step:.2%} of the step")

@@ -20,6 +20,7 @@ from pydantic_core import to_jsonable_python
 
 from lorapipe.config.sources.export import without_none
 from lorapipe.config.sources.overrides import as_flags
+from lorapipe.core.run_files import BEST, FINAL, METRICS
 from lorapipe.distributed.launcher import lorapipe_command
 from lorapipe.distributed.outcome import ERROR, OUTCOME_VARIABLE, RUN_FOLDER, read_outcome
 from lorapipe.distributed.processes import die_with
@@ -33,17 +34,17 @@ class RunResult:
     @property
     def final(self) -> Path | None:
         """The export after the last step. None if the run was stopped before it."""
-        return self._export("final")
+        return self._export(FINAL)
 
     @property
     def best(self) -> Path | None:
         """The export with the lowest eval loss. None without an eval set, or if no eval beat that of step 0."""
-        return self._export("best_loss")
+        return self._export(BEST)
 
     @property
     def metrics(self) -> list[dict[str, float | None]]:
         """For each logged step, `step` and the value of each tag."""
-        path = self.folder / "metrics.jsonl"
+        path = self.folder / METRICS
         return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
     def _export(self, name: str) -> Path | None:
@@ -57,6 +58,7 @@ def train(
     ranks: int | None = None,
 ) -> RunResult:
     """Train as `lorapipe train` does, from a TOML file or a dict of the same keys, and wait for the end.
+    Of a sweep, it returns the winner.
 
     `overrides` are values by dotted key, as in `{"optimizer.lr": 1e-4}`. A mistake in the config or the data raises
     `UserError`. An interrupt lets the run save and stop, and is then raised again; a second one stops it at once.

@@ -24,6 +24,10 @@ class RewardError(UserError):
     """A reward function has failed. The weights are as the last step left them, so the run can still be saved."""
 
 
+class DivergedError(LorapipeError):
+    """A run's loss or weights are no longer finite."""
+
+
 class StepAbandoned(LorapipeError):
     """A request to stop came while a step or an eval was still sampling, and had changed nothing."""
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -98,8 +99,9 @@ class Contender:
             try:
                 for line in process.stdout:
                     lines.append(line)
+                    # Each variant of a sweep prints a line for the step, once all have taken it.
                     for marker in (begin, end):
-                        if line.startswith(marker) and marker not in readings:
+                        if re.sub(r"^\[\S+=\S+\] ", "", line).startswith(marker) and marker not in readings:
                             readings[marker] = _read(process, sum("Recompiling function" in each for each in lines))
             except KeyboardInterrupt:
                 os.killpg(process.pid, signal.SIGKILL)

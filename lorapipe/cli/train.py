@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_ONE_TIME_KEYS = ("resume_from_checkpoint", "load_optimizer_states", "allow_changed_data")
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
@@ -56,35 +54,39 @@ def _load(args: Namespace, world_size: int | None) -> "tuple[Config, ConfigSourc
 
 def _train(args: Namespace, config: "Config", source: "ConfigSource") -> int:
     with launching.joining(config, "lorapipe.trainer") as context:
+        from lorapipe.core.run_files import GIVEN_CONFIG, SWEEP_CONFIG
         from lorapipe.dataloader import print_samples
         from lorapipe.distributed.outcome import record_run_folder
         from lorapipe.distributed.shared_storage import check_output_dir
-        from lorapipe.saver import find_resume
-        from lorapipe.trainer import build_run, load_data, train
+        from lorapipe.saver import find_resumes
+        from lorapipe.trainer import build_job, conclude_sweep, load_data, train
 
         if args.debug_dataset:
-            resume = find_resume(config, context.ranks, will_write=False)
-            _, tokenizer, data = load_data(config, context.ranks, resume)
+            resumes = find_resumes(config, context.ranks, will_write=False)
+            _, tokenizer, data = load_data(config, context.ranks, resumes)
             if context.ranks.is_main:
                 print_samples(data, tokenizer, args.debug_dataset)
         else:
             check_output_dir(config.output_dir, context.ranks)
-            with build_run(config, source, context, quantiles=not args.no_quantiles) as run:
-                record_run_folder(run.saver.folder)
-                summary = train(run)
-            logger.info("%s", summary.describe(*_repeated_flags(args, summary.folder)))
+            with build_job(config, source, context, quantiles=not args.no_quantiles) as job:
+                summary, *_ = summaries = train(job.runs, context, job.memory)
+                if config.sweep:
+                    summary = conclude_sweep(job.runs, summaries, job.sweep_folders, context.ranks)
+            record_run_folder(summary.folder)
+            stored_config = summary.folder / (SWEEP_CONFIG if config.sweep else GIVEN_CONFIG)
+            logger.info("%s", summary.describe(*_repeated_flags(args, stored_config)))
     return 0
 
 
-def _repeated_flags(args: Namespace, run_folder: Path) -> tuple[list[str], list[str] | None]:
+def _repeated_flags(args: Namespace, stored_config: Path) -> tuple[list[str], list[str] | None]:
     """The flags that give this run's config, and the others of `train`; None if it takes a launcher to repeat it."""
+    from lorapipe.config.load import ONE_TIME_KEYS
     from lorapipe.distributed.outcome import is_scratch_file
     from lorapipe.distributed.placement import Placement, find_placement
-    from lorapipe.saver.run_folder import GIVEN_CONFIG
 
-    config_flags = ["--config", str(run_folder / GIVEN_CONFIG if is_scratch_file(args.config) else args.config)]
+    config_flags = ["--config", str(stored_config if is_scratch_file(args.config) else args.config)]
     for flag in args.overrides:
-        if flag.partition("=")[0].strip() not in _ONE_TIME_KEYS:
+        if flag.partition("=")[0].strip() not in ONE_TIME_KEYS:
             config_flags += ["--set", flag]
     place = find_placement() or Placement()
     others = ["--ranks", str(place.world_size)] * (place.world_size > 1 or args.ranks is not None)

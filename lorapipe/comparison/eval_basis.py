@@ -6,10 +6,11 @@ from typing import Any
 
 from lorapipe.comparison.record import Record
 from lorapipe.config.schema.data import DatasetEntry
+from lorapipe.config.schema.rl import policy_of_rl_key
 from lorapipe.config.schema.sampling import NOT_DECIDING, Sampling
+from lorapipe.core.key_marks import OnResume
 from lorapipe.objectives import OBJECTIVES
 
-_RL_KEYS_OUTSIDE_EVAL = ("reward_timeout_seconds", "num_generations", "grpo_beta")
 _DATASET_KEYS_OUTSIDE_EVAL = ("name", "num_repeats", "sample_weight")
 _TOKENIZING_KEYS = ("tokenizer", "chat_template", "chat_template_date", "add_tokens")
 _MIXING_KEYS = ("dataset_combination_mode", "dataset_interleave_stopping_strategy")
@@ -51,7 +52,7 @@ class EvalBasis:
         if kind := OBJECTIVES.get(str(method)):
             keys = {name: keys[name] for name in kind.model_fields if name in keys}
             samples = samples or kind.model_construct(**keys).samples_per_row
-        measure |= {f"rl.{name}": keys[name] for name in keys if name not in _RL_KEYS_OUTSIDE_EVAL}
+        measure |= {f"rl.{name}": keys[name] for name in keys if policy_of_rl_key(name) == OnResume.OBJECTIVE}
         measure["rejected_sampling"] = value("rejected_sampling")
         if samples:
             measure["rejected_sampling_max_new_tokens"] = value("rejected_sampling_max_new_tokens")

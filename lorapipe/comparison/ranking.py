@@ -27,12 +27,15 @@ class Comparison:
     """Those that a user set, and on which the runs differ."""
 
     @classmethod
-    def of(cls, folders: Sequence[Path]) -> Self:
-        """Of the runs in or under these folders. A damaged one is left out with a warning, unless all are."""
+    def of(cls, folders: Sequence[Path], *, have_ended: bool = False) -> Self:
+        """Of the runs in or under these folders. A damaged one is left out with a warning, unless all are.
+
+        A sweep says that its own `have_ended`, since it still holds their locks.
+        """
         runs, damage = [], []
         for folder in find_runs(folders):
             try:
-                runs.append(Run.read(folder))
+                runs.append(Run.read(folder, has_ended=have_ended))
             except UserError as error:
                 damage.append(str(error))
             except OSError as error:

@@ -49,10 +49,10 @@ class Run:
     """How many evals are left out, since they came before a resume that changed what eval measures."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, *, has_ended: bool = False) -> Self:
         """Raises a `UserError` if the run's record is damaged."""
         # Asked first, so that a run which ends while it is being read does not seem unfinished.
-        is_running = _is_locked(folder)
+        is_running = not has_ended and _is_locked(folder)
         record, curves = read_record(folder), read_curves(folder)
         checkpoints = _numbered(folder, run_files.CHECKPOINT_PREFIX)
         step = max(curves.last_step, _export_step(folder / run_files.FINAL) or 0, *checkpoints)

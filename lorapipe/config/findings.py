@@ -55,7 +55,7 @@ class Findings:
         """Raise the mistakes, or give the notices."""
         if self.mistakes:
             raise self.error()
-        for notice in self.notices:
+        for notice in dict.fromkeys(self.notices):
             logger.warning("%s", _printable(notice))
 
 

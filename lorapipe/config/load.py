@@ -6,19 +6,25 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from lorapipe.config.diagnostics.conflicts import check_conflicts
 from lorapipe.config.diagnostics.notices import adjust, give_notices
+from lorapipe.config.diagnostics.sweep import validate_sweep
 from lorapipe.config.diagnostics.validation import validate
 from lorapipe.config.findings import Findings
 from lorapipe.config.schema import Config, InferenceConfig
 from lorapipe.config.sources.deepspeed_json import apply_deepspeed_file
-from lorapipe.config.sources.export import check_export, has_tokenizer, is_adapter, values_of_export
-from lorapipe.config.sources.overrides import apply_override, as_flags
+from lorapipe.config.sources.export import check_export, has_tokenizer, is_adapter, values_of_export, without_none
+from lorapipe.config.sources.overrides import apply_override, as_flags, put
 from lorapipe.config.sources.paths import resolve_paths
 from lorapipe.config.sources.plugins import find_rewards, import_plugins
 from lorapipe.config.sources.toml_file import parse_toml, read_text
+from lorapipe.config.variants import Variant, variants_of
 from lorapipe.errors import UserError
 
+ONE_TIME_KEYS = ("resume_from_checkpoint", "load_optimizer_states", "allow_changed_data")
+"""They concern one start of a run, and are not to be repeated at the next."""
 _OF_THE_BASE = ("model_revision", "from_scratch", "rope_scaling", "rope_theta", "max_position_embeddings", "add_tokens")
 
 
@@ -29,6 +35,17 @@ class ConfigSource:
     path: Path
     text: str
     overrides: tuple[str, ...] = ()
+
+    def of_variant(self, variant: Variant) -> "ConfigSource":
+        """The file that would train this variant of the sweep alone."""
+        findings = Findings(self.path)
+        values = parse_toml(self.text, findings)
+        for override in self.overrides:
+            apply_override(values, override, findings)
+        for key, value in variant.settings.items():
+            put(values, key.split("."), value)
+        own = {key: value for key, value in values.items() if key != "sweep" and key not in ONE_TIME_KEYS}
+        return ConfigSource(self.path, tomli_w.dumps(without_none(own)))
 
 
 def load_config(
@@ -78,7 +95,7 @@ def load_inference_config(
         values["model"] = str(exports[0].absolute())
     for override in overrides:
         apply_override(values, override, findings)
-    for key in "output_dir", "resume_from_checkpoint", "sample_prompts", "pipeline_schedule":
+    for key in "output_dir", "resume_from_checkpoint", "sample_prompts", "pipeline_schedule", "sweep":
         values.pop(key, None)
     if exports and not (scores and "rl" in values):  # There it is the reference.
         values.pop("init_adapter", None)
@@ -100,9 +117,11 @@ def _is_axolotl(entry: Any) -> bool:
 def _checked(values: dict[str, Any], findings: Findings, schema: type[Config], world_size: int | None) -> Config:
     import_plugins(values, findings)
     find_rewards(values, findings)
-    config = resolve_paths(validate(values, findings, schema), findings)
+    config = validate_sweep(values, findings) if "sweep" in values else validate(values, findings, schema)
+    config = resolve_paths(config, findings)
     check_conflicts(config, world_size, findings)
-    give_notices(config, findings)
+    for variant in variants_of(config):
+        give_notices(variant.config, findings)
     config = adjust(config, findings)
     findings.conclude()
     return config

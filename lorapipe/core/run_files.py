@@ -1,6 +1,7 @@
 """The names in a run's folder, and the endings that its record can name. The run writes them, and `compare` reads."""
 
 GIVEN_CONFIG = "config.toml"
+SWEEP_CONFIG = "sweep.toml"
 RESOLVED_CONFIG = "resolved_config.json"
 EARLIER_STARTS = "earlier_starts"
 METRICS = "metrics.jsonl"

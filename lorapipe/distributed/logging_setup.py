@@ -8,7 +8,7 @@ import termios
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from lorapipe.core.escaping import printable
@@ -69,6 +69,23 @@ def muted(name: str = "lorapipe") -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """In this block, each message is printed only the first time."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_first = record.getMessage() not in said
+        said.add(record.getMessage())
+        return is_first
+
+    with ExitStack() as filters:
+        for handler in logging.getLogger("lorapipe").handlers:
+            handler.addFilter(is_new)
+            filters.callback(handler.removeFilter, is_new)
+        yield
 
 
 def print_error(message: str) -> None:

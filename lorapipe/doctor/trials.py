@@ -11,7 +11,7 @@ from lorapipe.core.capabilities import Capabilities
 from lorapipe.core.layout import Layout, Schedule, chunks_per_stage
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.doctor.tiny_model import Outcome, TinyModel
-from lorapipe.engine import make_engine
+from lorapipe.engine import make_engines
 from lorapipe.models import open_model
 from lorapipe.trainer.loss import StepLoss
 from lorapipe.trainer.metrics import MetricsReducer
@@ -75,7 +75,7 @@ def _train(trial: Trial, tiny_model: TinyModel, ranks: Ranks, device: torch.devi
     layers = (tiny_model.layers // chunks,) * chunks
     layout = Layout(layers, layers if trial.is_qlora else (0,) * chunks, trial.replicas, trial.schedule)
     model = open_model(config, device, capabilities=Capabilities.common_to(ranks.gather(Capabilities.of(device))))
-    engine = make_engine(model, layout, config, ranks, on_progress=lambda: None)
+    (engine,) = make_engines([(model, config)], layout, ranks, on_progress=lambda: None)
     in_use = ", ".join([model.attention_name, *model.fast_paths.names])
     if model.compiler and model.compiler.dropped:
         in_use = in_use.replace(", compiled layers", "")

@@ -3,10 +3,10 @@
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,14 @@ def start_device() -> torch.device:
     accelerator, local_rank = get_accelerator(), int(os.environ["LOCAL_RANK"])
     accelerator.set_device(local_rank)
     return torch.device(accelerator.device_name(local_rank))
+
+
+class Work(NamedTuple):
+    """The arguments of `Engine.train`."""
+
+    micro_batches: Sequence[MicroBatch]
+    loss: LossFunction
+    lr: float
 
 
 @dataclass(frozen=True)
@@ -113,6 +121,11 @@ class Engine(ForwardEngine):
     @abstractmethod
     def train(self, micro_batches: Sequence[MicroBatch], loss: LossFunction, lr: float) -> Update:
         """One update. The micro-batches are those of all replicas."""
+
+    @classmethod
+    def train_together(cls, work: Mapping[Self, Work]) -> list[Update]:
+        """One update of each of the engines that `make_engines` made together, or of some of them."""
+        return [engine.train(*own) for engine, own in work.items()]
 
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -3,9 +3,9 @@
 import io
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from deepspeed.pipe import LayerSpec, PipelineModule
@@ -24,10 +24,17 @@ from lorapipe.core.token_batch import TokenBatch
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.engine.layer_runner import LayerRunner
 
-Batches = list[tuple[MicroBatch, TokenBatch]]
-
 REDUCED_AT_ONCE = 50_000_000
 """Gradient elements that are copied into one buffer to be averaged over the replicas."""
+
+
+class Feed(NamedTuple):
+    """A micro-batch, and what it runs through. Those of one schedule may belong to different variants of a sweep."""
+
+    micro_batch: MicroBatch
+    batch: TokenBatch
+    layers: Mapping[int, nn.Module]
+    loss: LossFunction
 
 
 class _LayerSpec(LayerSpec):
@@ -81,23 +88,24 @@ class StageModule(PipelineModule):
     def needs_output_gradient(self) -> bool:
         return self.model.first_trainable_layer < self._local_stop
 
-    def feed(self, batches: Batches, loss: LossFunction, loss_factor: float = 1.0) -> None:
-        self._batches, self._loss, self._loss_factor, self._done = batches, loss, loss_factor, [0, 0]
+    def feed(self, feeds: Sequence[Feed], loss_factor: float = 1.0) -> None:
+        self._feeds, self._loss_factor, self._done = feeds, loss_factor, [0, 0]
 
     def empty_inputs(self, index: int | None = None) -> Activations:
         """Of the running chunk, for a micro-batch: by default the next."""
-        _, batch = self._batches[self._done[self.active_phase] if index is None else index]
-        return self.model.empty_activations(self._local_start, batch)
+        feed = self._feeds[self._done[self.active_phase] if index is None else index]
+        return self.model.empty_activations(self._local_start, feed.batch)
 
     def forward(self, inputs: Activations) -> Activations | Tensor:
-        micro_batch, batch = self._batches[self._done[self.active_phase]]
+        micro_batch, batch, layers, loss = self._feeds[self._done[self.active_phase]]
         self._done[self.active_phase] += 1
         batch = self.model.with_layer_arguments(batch)
         outputs: Any = inputs if self.needs_input_gradient else tuple(tensor.detach() for tensor in inputs)
-        for index, layer in enumerate(self.forward_funcs, self._local_start):
-            outputs = self._runner(layer, index, outputs, batch)
+        for index in range(self._local_start, self._local_stop):
+            outputs = self._runner(layers[index], index, outputs, batch)
         if self._local_stop == self.parts[-1]:
-            return self._loss(outputs, micro_batch) * self._loss_factor
+            # In float32, the factor and DeepSpeed's division would leave an error that depends on the count.
+            return loss(outputs, micro_batch).double() * self._loss_factor
         return tuple(tensor.contiguous() for tensor in outputs)
 
 
@@ -108,13 +116,9 @@ class StageEngine(PipelineEngine):
     grad_layer: Any
 
     def __init__(
-        self,
-        module: StageModule,
-        optimizer: torch.optim.Optimizer,
-        update: Callable[[Tensor | None], None],
-        working: Callable[[], AbstractContextManager[None]],
+        self, module: StageModule, optimizer: torch.optim.Optimizer, working: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        """`update` gets the step's loss on the last stage. `working` goes around each forward and backward pass."""
+        """`working` goes around each forward and backward pass."""
         settings = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": module.num_stages,  # Each step sets its own.
@@ -129,21 +133,25 @@ class StageEngine(PipelineEngine):
             config=settings,
             config_class=DeepSpeedConfig(settings, module.mpu()),
         )
-        self._update, self._working = update, working
+        self._working = working
         # Each stage is fed its own micro-batches, but DeepSpeed still asks the outer two for something to load.
         self._placeholders = itertools.repeat(((torch.zeros(1, device=self.device),), None))
 
-    def train_on(self, batches: Batches, loss: LossFunction, loss_scale: float) -> None:
-        """One update from the sum of `loss` over all replicas' micro-batches."""
-        count = len(batches) * self.dp_world_size
+    def run_forward_and_backward(self, feeds: Sequence[Feed]) -> None:
+        """Once `average` has had them, the gradients are those of the losses' sum over all replicas."""
+        count = len(feeds) * self.dp_world_size
         self.set_train_batch_size(count)
-        self.module.feed(batches, loss, loss_scale * count)  # DeepSpeed takes the mean over micro-batches and replicas.
+        self.module.feed(feeds, count)  # DeepSpeed takes the mean over micro-batches and replicas.
         self.train_batch(self._placeholders)
         self.timers(TRAIN_BATCH_TIMER).reset()  # Its next start would otherwise wait for the device.
 
-    def run_forward(self, batches: Batches, loss: LossFunction) -> None:
-        self.set_train_batch_size(len(batches) * self.dp_world_size)
-        self.module.feed(batches, loss)
+    def average(self, gradients: list[Tensor]) -> None:
+        if self.is_data_parallel:
+            self.buffered_allreduce_fallback(gradients, elements_per_buffer=REDUCED_AT_ONCE)
+
+    def run_forward(self, feeds: Sequence[Feed]) -> None:
+        self.set_train_batch_size(len(feeds) * self.dp_world_size)
+        self.module.feed(feeds)
         self.eval_batch(self._placeholders, reduce_output=None, bcast_loss=False)
 
     def _send_tensor_meta(self, buffer: Activations, recv_stage: int) -> None:
@@ -186,11 +194,10 @@ class StageEngine(PipelineEngine):
             super()._exec_recv_grads(buffer_id)
 
     def _exec_reduce_grads(self) -> None:
-        if self.is_data_parallel:
-            self.buffered_allreduce_fallback(elements_per_buffer=REDUCED_AT_ONCE)
+        """Each variant's gradients are averaged by themselves, after the schedule."""
 
     def _exec_optimizer_step(self) -> None:
-        self._update(self.total_loss)
+        """Each variant has its own optimizer, which steps after the schedule."""
 
     _INSTRUCTION_MAP: ClassVar[dict[type, Callable[..., None]]] = {
         **PipelineEngine._INSTRUCTION_MAP,

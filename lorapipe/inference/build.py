@@ -17,11 +17,11 @@ from lorapipe.engine import InferenceEngine, start_device
 from lorapipe.errors import UserError
 from lorapipe.generation import Decoder, prove_decoding
 from lorapipe.inference.adapters import check_base, configs_for
-from lorapipe.models import CausalLMPipe, check_model, open_model
+from lorapipe.models import CausalLMPipe, check_model, open_models
 from lorapipe.models.decoding.budget import CacheBudget
 from lorapipe.planner import Hardware
 from lorapipe.planner.inference import plan_inference
-from lorapipe.trainer.build import describe_load, pin_model
+from lorapipe.trainer.model_setup import describe_load, pin_model
 
 logger = logging.getLogger(__name__)
 
@@ -46,26 +46,24 @@ class OpenModels:
 
     @classmethod
     def of(cls, configs: Sequence[Config], tokenizer: Any, longest_sequence: int, context: RankContext) -> "OpenModels":
-        ranks, models = context.ranks, list[CausalLMPipe]()
+        ranks = context.ranks
         with phase("Checking the devices and their kernels"):
             device = start_device()
             hardware = Hardware.of_ranks(configs[0], device, ranks)
             check_links(context, device, BEFORE_TRAINING)
-            open_with = partial(
-                open_model,
-                device=device,
-                tokenizer_size=len(tokenizer),
-                longest_sequence=longest_sequence,
-                proof=ranks.run_on_rank0(lambda: check_model(configs[0])),
-                capabilities=hardware.capabilities,
-            )
+            proof = ranks.run_on_rank0(lambda: check_model(configs[0]))
             with ranks.sync_errors():
-                for config in configs:
-                    try:
-                        models.append(open_with(config, fast_paths=models[0].fast_paths if models else None))
-                    except UserError as error:
-                        raise UserError(str(error).removeprefix("init_adapter: ")) from error
-                    models[-1].loader.share_frozen_weights(models[0].loader)
+                try:
+                    models = open_models(
+                        configs,
+                        device,
+                        tokenizer_size=len(tokenizer),
+                        longest_sequence=longest_sequence,
+                        proof=proof,
+                        capabilities=hardware.capabilities,
+                    )
+                except UserError as error:
+                    raise UserError(str(error).removeprefix("init_adapter: ")) from error
         return cls(models, hardware, context)
 
     def plan(self, budget: CacheBudget | None, tokens: int, rows: int) -> Layout:

@@ -1,7 +1,8 @@
 """From a config to the pipe class for its model."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -9,6 +10,7 @@ from transformers import PreTrainedConfig
 from lorapipe.config import Config
 from lorapipe.core.capabilities import Capabilities
 from lorapipe.core.pretrained import read_model_config
+from lorapipe.distributed.logging_setup import without_repeats
 from lorapipe.errors import UserError
 from lorapipe.models.architectures import AutoForCausalLMPipe
 from lorapipe.models.fast_paths import FastPaths
@@ -50,6 +52,18 @@ def open_model(
             capabilities=capabilities,
             fast_paths=fast_paths,
         )
+
+
+def open_models(configs: Sequence[Config], device: torch.device, **options: Any) -> list[CausalLMPipe]:
+    """One model under several adapters, whose frozen weights will load once for all. The options are `open_model`'s."""
+    with without_repeats():
+        first = open_model(configs[0], device, **options)
+        # The first model's embedding gives the warnings about special tokens.
+        shared: dict[str, Any] = options | {"fast_paths": first.fast_paths, "special_tokens": None}
+        others = [open_model(config, device, **shared) for config in configs[1:]]
+    for other in others:
+        other.loader.share_frozen_weights(first.loader)
+    return [first, *others]
 
 
 @contextmanager

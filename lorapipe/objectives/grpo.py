@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, FiniteFloat, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from lorapipe.core.key_marks import OnResume
 from lorapipe.objectives.base import Loss, Objective, RowKind
 from lorapipe.objectives.policy import Completion, Experience, Policy, RewardSettings, Shown, length_metrics
 from lorapipe.objectives.scores import SequenceScores
@@ -23,13 +24,13 @@ class GRPO(Objective):
     """GRPO's [reward functions](reinforcement.md#reward-functions), each as `'file.py:function'`."""
     reward_weights: tuple[FiniteFloat, ...] | None = None
     """A reward is the sum of the functions' results, times these. Default: 1 each."""
-    reward_timeout_seconds: PositiveFloat = 600
+    reward_timeout_seconds: Annotated[PositiveFloat, OnResume.FREE] = 600
     """How long a reward function may take over one step's samples."""
-    num_generations: int = Field(default=8, ge=2)
+    num_generations: Annotated[int, OnResume.RECIPE] = Field(default=8, ge=2)
     """The samples that GRPO draws for each prompt."""
     eval_num_generations: PositiveInt = 1
     """The same in an eval."""
-    grpo_beta: NonNegativeFloat = 0
+    grpo_beta: Annotated[NonNegativeFloat, OnResume.RECIPE] = 0
     """The weight of GRPO's KL term, which holds the model to the one that it started as."""
 
     @model_validator(mode="after")

@@ -60,10 +60,11 @@ class Plan:
         costs = self.costs
         forward, backward = zip(*_in_model_order(self.pass_seconds), strict=True)
         sizes = list(islice(cycle(costs.workload.sample_sizes), costs.micro_batches))
-        sizes += [0.0] * (costs.slots - len(sizes))
+        sizes += [0.0] * (costs.slots // len(costs.variants) - len(sizes))
         (order,) = assign_micro_batches(sizes, replicas=1)
         transfer = costs.dry.batch_bytes(costs.workload.typical).hidden / costs.dry.speeds.link
-        return simulate(costs.schedule, forward, backward, [sizes[index] for index in order], transfer)
+        in_turns = [sizes[index] for index in order for _ in costs.variants]
+        return simulate(costs.schedule, forward, backward, in_turns, transfer)
 
     @property
     def step_seconds(self) -> float:

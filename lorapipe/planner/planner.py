@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice, repeat
 
 from lorapipe.config import Config
+from lorapipe.config.variants import variants_of
 from lorapipe.core.layout import Schedule
 from lorapipe.dataloader import PipelineDataLoader, PreparedData, RowSet
 from lorapipe.errors import LorapipeError
@@ -13,7 +15,7 @@ from lorapipe.planner.dry_model import DryModel
 from lorapipe.planner.hardware import Hardware
 from lorapipe.planner.partition import too_many_stages
 from lorapipe.planner.plan import Plan, best_plan
-from lorapipe.planner.stage_costs import OptimizerCosts, StageCosts
+from lorapipe.planner.stage_costs import OptimizerCosts, StageCosts, VariantCosts
 from lorapipe.planner.workload import SamplingLoad, Workload
 
 CLEARLY_FASTER = 0.97
@@ -51,7 +53,7 @@ def make_loader(config: Config, model: CausalLMPipe, rows: RowSet, micro_batches
 
 
 class Planner:
-    """Plans a run, and variants of it that differ in how it is laid out, batched or stored."""
+    """Plans a run, and other ways to lay it out, batch it or store it."""
 
     def __init__(
         self, data: PreparedData, hardware: Hardware, tokenizer_size: int = 0, fast_paths: FastPaths | None = None
@@ -62,11 +64,14 @@ class Planner:
         self._workloads: dict[Hashable, Workload] = {}
         self._optimizers: dict[str, OptimizerCosts] = {}
 
-    def plan(self, config: Config) -> Plan:
-        """The fastest plan that fits, or else the one that comes nearest."""
+    def plan(self, config: Config, variant_count: int | None = None) -> Plan:
+        """The fastest plan that fits, or else the one that comes nearest.
+
+        A sweep may be planned for another `variant_count`: fewer are its largest, and more are like its largest.
+        """
         plans = []
         for stages, schedule in self._arrangements(config):
-            costs = self.costs(config, stages, schedule)
+            costs = self.costs(config, stages, schedule, variant_count=variant_count)
             is_wanted = schedule == "1f1b" or config.pipeline_schedule == "dualpipev" or _suits_dualpipev(costs)
             if is_wanted and (plan := best_plan(costs)):
                 plans.append(plan)
@@ -84,14 +89,20 @@ class Planner:
         schedule: Schedule,
         workload: Workload | None = None,
         dry: DryModel | None = None,
+        variant_count: int | None = None,
     ) -> StageCosts:
         """`workload` replaces the data's, and `dry` the config's model."""
-        dry = dry or self._dry_model(config)
+        largest, *others = sorted((self._variant(each.config) for each in variants_of(config)), key=_size, reverse=True)
+        largest = largest._replace(dry=dry or largest.dry)
+        variants = list(islice(chain([largest], others, repeat(largest)), variant_count or 1 + len(others)))
+        workload = workload or self._workload(config, largest.dry)
+        return StageCosts(config, variants, workload, self.hardware, stages, schedule)
+
+    def _variant(self, config: Config) -> VariantCosts:
+        dry = self._dry_model(config)
         if config.optimizer.type not in self._optimizers:
             self._optimizers[config.optimizer.type] = OptimizerCosts.of(config, dry.trained_dtype)
-        optimizer = self._optimizers[config.optimizer.type]
-        workload = workload or self._workload(config, dry)
-        return StageCosts(config, dry, optimizer, workload, self.hardware, stages, schedule)
+        return VariantCosts(config, dry, self._optimizers[config.optimizer.type])
 
     def _arrangements(self, config: Config) -> Iterator[tuple[int, Schedule]]:
         ranks, asked = len(self.hardware.devices), config.pipeline_schedule
@@ -108,7 +119,9 @@ class Planner:
             config.load_in_4bit,
             config.quantization.model_dump_json(),
             str(config.offload_mlp_to_cpu),
+            config.lora_rank,
             config.expert_lora_rank,
+            config.lora_dropout > 0,
         )
         if key not in self._dry_models:
             self._dry_models[key] = DryModel(
@@ -122,6 +135,12 @@ class Planner:
             train, *evals = (make_loader(config, dry.model, rows, 1) for rows in (data.train, *data.evals.values()))
             self._workloads[key] = Workload.of(config, train, evals, SamplingLoad.of(config, data))
         return self._workloads[key]
+
+
+def _size(variant: VariantCosts) -> tuple[float, ...]:
+    config, dry, optimizer = variant
+    trained = sum(dry.weights[kind].trained for kind in dry.kinds)
+    return trained, config.lora_dropout, optimizer.state + optimizer.scratch_for_all
 
 
 def _preference(plan: Plan) -> tuple[bool, float]:

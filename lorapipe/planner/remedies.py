@@ -46,7 +46,7 @@ def find_remedies(planner: Planner, plan: Plan) -> list[Remedy]:
             if steps and (earlier := keys.get("gradient_accumulation_steps")):
                 change = change | {"gradient_accumulation_steps": earlier * steps // config.gradient_accumulation_steps}
             keys |= change
-        return Remedy(keys, planner.plan(changed(config, keys)))
+        return Remedy(keys, planner.plan(config.with_keys(keys)))
 
     def mildest(ladder: Ladder, *others: Keys) -> Keys:
         return next((rung for rung in ladder[:-1] if attempt(*others, rung).plan.fits), ladder[-1])
@@ -63,14 +63,6 @@ def find_remedies(planner: Planner, plan: Plan) -> list[Remedy]:
             remedies.append(attempt(*chosen))
             break
     return sorted(remedies, key=lambda remedy: (remedy.changes_numbers, remedy.plan.epoch_seconds))[:MOST_REMEDIES]
-
-
-def changed(table: Any, keys: Keys) -> Any:
-    """A copy of a config with some dotted keys set."""
-    for key, value in keys.items():
-        name, _, rest = key.partition(".")
-        table = table.model_copy(update={name: changed(getattr(table, name), {rest: value}) if rest else value})
-    return table
 
 
 def _ladders(planner: Planner, plan: Plan) -> Iterator[Ladder]:

@@ -1,5 +1,6 @@
 """A plan for people, as a table with bars, and for programs, as JSON."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -9,6 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from lorapipe.config.variants import MOST_VARIANTS
 from lorapipe.core.dtypes import name_of_dtype
 from lorapipe.planner.hardware import GIB
 from lorapipe.planner.longest import longest_sequence
@@ -33,10 +35,13 @@ class Report:
     plan: Plan
     longest_sequence: int
     remedies: list[Remedy]
+    variants_that_fit: int | None
+    """Of a sweep."""
 
     @classmethod
     def of(cls, planner: Planner, plan: Plan) -> "Report":
-        return cls(plan, longest_sequence(planner, plan), [] if plan.fits else find_remedies(planner, plan))
+        remedies = [] if plan.fits else find_remedies(planner, plan)
+        return cls(plan, longest_sequence(planner, plan), remedies, _variants_that_fit(planner, plan))
 
     def to_json(self) -> dict[str, Any]:
         plan, costs = self.plan, self.plan.costs
@@ -47,6 +52,8 @@ class Report:
             "schedule": costs.schedule,
             "chunk_layers": plan.split,
             "micro_batches": costs.micro_batches,
+            "variants": len(costs.variants),
+            "variants_that_fit": self.variants_that_fit,
             "largest_micro_batch": asdict(costs.workload.largest),
             "host_gib": plan.host_bytes / GIB,
             "idle_share": _mean_idle_share(plan),
@@ -86,11 +93,12 @@ class Report:
     def _title(self) -> str:
         costs, largest = self.plan.costs, self.plan.costs.workload.largest
         dtype = name_of_dtype(costs.dry.model.dtype)
+        variants = f" for each of {len(costs.variants)} variants" * (len(costs.variants) > 1)
         return (
             f"{costs.config.model} in {dtype}{', quantized' * costs.dry.model.quantization.is_on}: "
             f"{_count(costs.stages, 'stage')} x {_count(costs.replicas, 'replica')} on "
             f"{'GPUs' if costs.devices[0].is_gpu else 'the CPU'}, {costs.schedule}.\nEach replica runs "
-            f"{_count(costs.micro_batches, 'micro-batch', 'es')} a step, of up to {largest.tokens:,} tokens."
+            f"{_count(costs.micro_batches, 'micro-batch', 'es')} a step{variants}, of up to {largest.tokens:,} tokens."
         )
 
     def _table(self) -> Table:
@@ -148,8 +156,10 @@ class Report:
         plan, longest = self.plan, self.longest_sequence
         if plan.fits:
             yield "The run fits."
+            yield from self._room_for_variants()
             return
         yield shortfall(plan)
+        yield from self._room_for_variants()
         options = [
             f"{remedy} ({remedy.plan.epoch_seconds / plan.epoch_seconds:.2f}x the time"
             f"{'; changes the numerics' * remedy.changes_numbers})"
@@ -158,8 +168,27 @@ class Report:
         if 0 < longest < plan.costs.workload.largest.longest:
             budget = f" and batch_size_tokens = {longest}" * ((plan.costs.config.batch_size_tokens or 0) > longest)
             options.append(f"sequence_len = {longest} on each dataset{budget} (cuts longer rows)")
-        yield "Any one of these lines makes it fit, cheapest first:" if options else "It needs more GPUs, or larger."
+        if options:
+            yield "Any one of these lines makes it fit, cheapest first:"
+        elif not self.variants_that_fit:
+            yield "It needs more GPUs, or larger."
         yield from (f"  {option}" for option in options)
+
+    def _room_for_variants(self) -> Iterator[str]:
+        room, count = self.variants_that_fit, len(self.plan.costs.variants)
+        if room is not None and room < count:
+            yield f"There is room for {room or 'none'} of the sweep's {_count(count, 'variant')} at a time."
+        elif room is not None:
+            limit = ", the most that a sweep may have" * (room == MOST_VARIANTS)
+            yield f"There is room for {_count(room, 'variant')}{limit}, if any more are like the largest of these."
+
+
+def _variants_that_fit(planner: Planner, plan: Plan) -> int | None:
+    config, count = plan.costs.config, len(plan.costs.variants)
+    if not config.sweep:
+        return None
+    low, high = (count, MOST_VARIANTS) if plan.fits else (0, count - 1)
+    return bisect_left(range(high), True, low, key=lambda fewer: not planner.plan(config, fewer + 1).fits)
 
 
 def shortfall(plan: Plan) -> str:

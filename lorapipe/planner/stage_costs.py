@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import attrgetter
@@ -87,6 +88,14 @@ class OptimizerCosts:
         return cls(state, for_two - for_one, max(0.0, 2 * for_one - for_two))
 
 
+class VariantCosts(NamedTuple):
+    """What one of a sweep's variants has of its own. A run that is no sweep has one."""
+
+    config: Config
+    dry: DryModel
+    optimizer: OptimizerCosts
+
+
 class _Peak(NamedTuple):
     """Of one micro-batch in one chunk."""
 
@@ -114,22 +123,25 @@ class StageCosts:
     def __init__(
         self,
         config: Config,
-        dry: DryModel,
-        optimizer: OptimizerCosts,
+        variants: Sequence[VariantCosts],
         workload: Workload,
         hardware: Hardware,
         stages: int,
         schedule: Schedule,
     ) -> None:
+        """Every variant's passes are taken to cost what the first one's do, so that should be the largest."""
+        dry, self.variants = variants[0].dry, variants
         self.config, self.dry, self.workload, self.stages, self.schedule = config, dry, workload, stages, schedule
         self.replicas = len(hardware.devices) // stages
         self.chunk_count = stages * chunks_per_stage(schedule)
         self.devices = hardware.smallest_devices(stages, config.use_column_major_topology)
         in_step = min(config.micro_batches_per_step(self.replicas), workload.micro_batches)
         self.micro_batches = -(-in_step // self.replicas)
-        """On each replica."""
-        self.slots = slots_for(self.micro_batches, stages, schedule)
-        self._optimizer, self._head = optimizer, dry.layer_count + 1
+        """Of each variant, on each replica."""
+        self.slots = slots_for(self.micro_batches, stages, schedule) * len(variants)
+        # The variants take turns with the same micro-batch.
+        self._top_sizes = [size for size in workload.top_sizes for _ in variants]
+        self._head = dry.layer_count + 1
         # On a CPU the host's memory is the device's.
         self._has_host = hardware.is_gpu
         self._inputs_wait_on_host = hardware.is_gpu and config.activation_checkpointing in ("cpu", "unsloth")
@@ -138,7 +150,6 @@ class StageCosts:
         self._walk, self._weights = cache(self._walk_through), cache(self._weights_of)
         self._pinned, self._paged = cache(self._pinned_for), cache(self._paged_weights)
         self._zero = self._zero_memory() if config.zero_stage >= 2 else None
-        self._adapter_copies = 2 if config.keeps_start_adapter else 1
         self._sampling = SamplingMemory(dry, workload.sampling, self.chunk_count) if workload.sampling else None
 
     def chunk(self, index: int, start: int, stop: int) -> Chunk:
@@ -146,7 +157,7 @@ class StageCosts:
         return self.dry.kinds[start + (index > 0) : stop + 1 + (index == self.chunk_count - 1)]
 
     def update_seconds(self, chunks: tuple[Chunk, ...]) -> float:
-        trained, speeds = self._weights(sum(chunks, ())).trained, self.dry.speeds
+        trained, speeds = self._all_trained(sum(chunks, ())), self.dry.speeds
         return trained * (UPDATE_SWEEPS / speeds.memory + 2 * (1 - 1 / self.replicas) / speeds.link)
 
     def _seconds(self, chunk: Chunk, recomputed: int) -> tuple[float, float]:
@@ -195,7 +206,7 @@ class StageCosts:
             memory=max(passing, updating, *between_steps, key=attrgetter("total")),
             first_step_peak=max(passing.total - passing.optimizer * (not self._zero), updating.total),
             host=host,
-            in_flight=min(in_flight[0], self.micro_batches),
+            in_flight=min(in_flight[0], self.micro_batches * len(self.variants)),
             room=self.devices[stage].room,
         )
 
@@ -206,16 +217,19 @@ class StageCosts:
         frozen, host = weights.frozen - head, weights.offloaded + weights.tables
         if not self._has_host:
             frozen, host = frozen + host - dry.tied.frozen * (0 in layers and self._head in layers), 0
-        state = weights.trained * self._optimizer.state / self._shards(1)
-        if self._has_host and config.optimizer.type.startswith("paged"):
-            paged = int(min(state, sum(map(self._paged, layers)) * self._optimizer.state))
-            state, host = state - paged, host + paged
-        trained, shards = weights.trained / self._shards(3), self._shards(3)
+        trained, state, shards = 0.0, 0.0, self._shards(3)
+        for own, own_dry, optimizer in self.variants:
+            size = self._weights(layers, own_dry).trained
+            trained += size / shards * (1 + own.keeps_start_adapter)
+            state += (own_state := size * optimizer.state / self._shards(1))
+            if self._has_host and own.optimizer.type.startswith("paged"):
+                paged = int(min(own_state, sum(self._paged(kind, own_dry) for kind in layers) * optimizer.state))
+                state, host = state - paged, host + paged
         # An offloaded layer's weights stay on the device until the next one's come.
         visiting = max(dry.weights[kind].offloaded for kind in set(layers))
         memory = Memory(
             weights=frozen / shards + trained * config.full_fine_tune,
-            adapters=trained * (not config.full_fine_tune) * self._adapter_copies,
+            adapters=trained * (not config.full_fine_tune),
             optimizer=state,
             workspace=visiting,
             head=head / shards,
@@ -225,12 +239,15 @@ class StageCosts:
         return memory, host
 
     def _at(self, moment: Moment, resting: Memory, chunks: tuple[Chunk, ...], walks: list[_Walk]) -> Memory:
-        sizes, batch = self.workload.top_sizes, self.dry.batch_bytes(self.workload.largest)
+        sizes, batch = self._top_sizes, self.dry.batch_bytes(self.workload.largest)
         walk = walks[moment.place]
         # ZeRO-2 and ZeRO-3 send each layer's gradients off, so they do not pile up in the first backward pass.
         is_first = moment.is_backward and not moment.has_gradients[moment.place] and not self._zero
         peak = walk.first_backward if is_first else walk.backward if moment.is_backward else walk.forward
-        activations, gradients = peak.kept + batch.indices * sum(sizes[: self.micro_batches]), peak.gradients
+        activations, gradients = (
+            peak.kept + batch.indices * sum(sizes[: self.micro_batches * len(self.variants)]),
+            peak.gradients,
+        )
         for place, chunk in enumerate(chunks):
             # DeepSpeed holds each micro-batch's input and output, and receives into a buffer at either end.
             ends = batch.hidden * ((0 not in chunk) + (self._head not in chunk))
@@ -238,20 +255,20 @@ class StageCosts:
             waiting = sum(sizes[is_running : is_running + moment.waiting[place]])
             activations += (walks[place].kept + ends + batch.arguments) * waiting
             activations += ends + (ends + batch.arguments) * is_running
-            gradients += self._weights(chunk).trained * moment.has_gradients[place]
+            gradients += self._all_trained(chunk) * moment.has_gradients[place]
         scratch: float = peak.total - peak.kept - peak.gradients
         if zero := self._zero:
             scratch = max(scratch, zero.exchange)
         return replace(
             resting,
-            gradients=zero.gradients if zero else min(gradients, self._weights(sum(chunks, ())).trained),
+            gradients=zero.gradients if zero else min(gradients, self._all_trained(sum(chunks, ()))),
             activations=activations,
             workspace=resting.workspace + scratch * (not peak.is_at_head),
             head=resting.head + scratch * peak.is_at_head,
         )
 
     def _at_update(self, resting: Memory, layers: Chunk) -> Memory:
-        weights, optimizer = self._weights(layers), self._optimizer
+        weights, optimizer = self._weights(layers), self.variants[0].optimizer
         if zero := self._zero:
             # The optimizer steps this rank's whole share as one tensor.
             scratch = (optimizer.scratch_for_all + optimizer.scratch_for_largest) * zero.share
@@ -261,7 +278,7 @@ class StageCosts:
         if self.replicas > 1:
             bucket = REDUCED_AT_ONCE * self.dry.trained_dtype.itemsize + weights.largest_trained
             scratch = max(scratch, min(weights.trained, bucket))
-        return replace(resting, gradients=weights.trained, workspace=resting.workspace + scratch)
+        return replace(resting, gradients=self._all_trained(layers), workspace=resting.workspace + scratch)
 
     def _at_eval(self, resting: Memory, layers: Chunk) -> Memory:
         """Only an eval set with larger micro-batches than training has can be the peak."""
@@ -306,26 +323,31 @@ class StageCosts:
         workload = self.workload
         sampled = [share * workload.typical.tokens / workload.largest.tokens for share in workload.sample_sizes]
         blocks: Counter[int] = Counter()
-        for shares in workload.top_sizes, sampled:
+        for shares in self._top_sizes, sampled * len(self.variants):
             blocks |= Counter(1 << (round(size * share) - 1).bit_length() for share in shares)
         return sum(block * min(count, in_flight) for block, count in blocks.items())
 
-    def _paged_weights(self, kind: int) -> int:
+    def _paged_weights(self, kind: int, dry: DryModel) -> int:
         """The bytes of a layer's trained weights whose state a paged optimizer can move to the host."""
-        dry, itemsize = self.dry, self.dry.trained_dtype.itemsize
+        itemsize = dry.trained_dtype.itemsize
         if 0 < kind < self._head:
             sizes = [p.numel() for p in dry.model.skeleton.layers[kind - 1].parameters() if p.requires_grad]
         else:
-            sizes = [dry.weights[kind].largest_trained // itemsize]
+            sizes = [dry.weights[dry.kinds[kind]].largest_trained // itemsize]
         return itemsize * sum(size for size in sizes if size >= SMALLEST_PAGED)
 
     def _with_recomputation(self, chunk: Chunk, recomputed: int) -> list[tuple[int, bool]]:
         start = 0 if 0 in chunk else 1
         return [(kind, n <= recomputed and self.dry.can_recompute(kind)) for n, kind in enumerate(chunk, start)]
 
-    def _weights_of(self, layers: Chunk) -> Weights:
-        each = [self.dry.weights[kind] for kind in layers]
-        twice = self.dry.tied.trained * (0 in layers and self._head in layers)
+    def _all_trained(self, layers: Chunk) -> int:
+        return sum(self._weights(layers, variant.dry).trained for variant in self.variants)
+
+    def _weights_of(self, layers: Chunk, dry: DryModel | None = None) -> Weights:
+        """By default, the first variant's."""
+        dry = dry or self.dry
+        each = [dry.weights[dry.kinds[kind]] for kind in layers]
+        twice = dry.tied.trained * (0 in layers and self._head in layers)
         return Weights(
             frozen=sum(weights.frozen for weights in each),
             offloaded=sum(weights.offloaded for weights in each),

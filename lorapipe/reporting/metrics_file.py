@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lorapipe.core.run_files import METRICS
 from lorapipe.core.state import Metrics
 
 
@@ -17,7 +18,7 @@ class MetricsFile:
     """
 
     def __init__(self, folder: Path, start_step: int) -> None:
-        self._path = folder / "metrics.jsonl"
+        self._path = folder / METRICS
         self._start, self._on_disk = 0, b""
         """The offset and the bytes of the file's last line."""
         self._entry: dict[str, Any] = {}

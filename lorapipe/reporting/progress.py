@@ -17,14 +17,18 @@ RECENT_STEPS = 200
 
 
 class ProgressDisplay:
-    def __init__(self, config: Config, start_step: int, total_steps: int) -> None:
+    def __init__(self, config: Config, start_step: int, total_steps: int, label: str = "") -> None:
+        self._label = label
         self._steps_per_print = config.steps_per_print
         self._total_steps = total_steps
         self._began = time.monotonic()
         self._step_ends = deque([self._began], maxlen=RECENT_STEPS + 1)
         self._bar = Progress(
             TextColumn(
-                "{task.description}", style="bold", markup=False, table_column=Column(max_width=20, no_wrap=True)
+                "{task.description}",
+                style="bold",
+                markup=False,
+                table_column=Column(max_width=40 if label else 20, no_wrap=True),
             ),
             BarColumn(bar_width=None),
             TextColumn("{task.completed}/{task.total}  {task.fields[status]}", markup=False),
@@ -34,7 +38,7 @@ class ProgressDisplay:
             disable=not console.is_interactive,
         )
         self._task = self._bar.add_task(
-            one_line(config.run_name or "Training"), total=total_steps, completed=start_step, status=""
+            label or one_line(config.run_name or "Training"), total=total_steps, completed=start_step, status=""
         )
         self._bar.start()
 
@@ -48,7 +52,7 @@ class ProgressDisplay:
         elif step.number % self._steps_per_print == 0 or step.is_last:
             norm = f"  grad norm {scalars['grad_norm']:.3g}" if "grad_norm" in scalars else ""
             console.print(
-                f"step {step.number}/{self._total_steps}  epoch {scalars['epoch']:.2f}  {loss}{norm}"
+                f"{self._label}step {step.number}/{self._total_steps}  epoch {scalars['epoch']:.2f}  {loss}{norm}"
                 f"  lr {scalars['lr']:.2e}  {speed}  {self._time(step)}"
             )
 
@@ -60,7 +64,7 @@ class ProgressDisplay:
             for name, found in results.items()
             if (metric := "reward" if "reward" in found.scalars else "loss") in found.scalars
         ]
-        console.print("  ".join([f"eval at step {step_number}", *losses, f"took {clock(seconds)}"]))
+        console.print("  ".join([f"{self._label}eval at step {step_number}", *losses, f"took {clock(seconds)}"]))
 
     def close(self) -> None:
         self._bar.stop()

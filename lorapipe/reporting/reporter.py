@@ -36,8 +36,14 @@ class Reporter:
     and one that hangs is left to catch up by itself.
     """
 
-    def __init__(self, config: Config, folder: Path, *, is_main: bool, start_step: int, total_steps: int) -> None:
+    def __init__(
+        self, config: Config, folder: Path, *, is_main: bool, start_step: int, total_steps: int, label: str = ""
+    ) -> None:
+        """The `label` tells the lines of a sweep's variants apart."""
+        self.has_failed = False
+        """Set it if the run fails and raises nothing."""
         self._config = config
+        self._label = label
         self._folder = folder
         self._is_main = is_main
         self._start_step = start_step
@@ -56,7 +62,7 @@ class Reporter:
             if self._config.wandb:
                 self._open("Weights & Biases", lambda: WandbRun(self._config, self._folder))
             logger.info("Training to step %d, in %s", self._total_steps, self._folder)
-            self._display = ProgressDisplay(self._config, self._start_step, self._total_steps)
+            self._display = ProgressDisplay(self._config, self._start_step, self._total_steps, self._label)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -65,7 +71,7 @@ class Reporter:
         for name, tracker in self._trackers.items():
             courier = self._couriers[name]
             if courier.drain(WRITE_PATIENCE_SECONDS):
-                courier.send(partial(self._attempt, name, tracker.close, kind is not None))
+                courier.send(partial(self._attempt, name, tracker.close, self.has_failed or kind is not None))
                 if courier.drain(PATIENCE_SECONDS):
                     continue
             logger.warning("%s does not answer, and may lack the latest metrics.", name)

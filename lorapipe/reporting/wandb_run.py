@@ -27,6 +27,7 @@ class WandbRun:
             name=config.run_name or folder.name,
             id=_run_id(folder),
             resume="allow",
+            reinit="create_new",  # A sweep has one open for each variant.
             dir=folder,
             config=config.model_dump(mode="json"),
             settings=wandb.Settings(

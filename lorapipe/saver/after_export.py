@@ -39,13 +39,16 @@ class AfterExport:
 
     def __init__(self, command: tuple[str, ...], run_folder: Path) -> None:
         self._command = command
+        self._has_begun = False
         self._run_folder = run_folder
         self._notes = run_folder / ".after_export"
         self._queue: deque[str] = deque()
         self._process: Session | None = None
         """The command of the first in the queue."""
 
-    def take_up_notes(self) -> None:
+    def begin(self) -> None:
+        """Until this is called, exports only get their notes."""
+        self._has_begun = True
         records = {note.name: read_export(self._run_folder / note.name) for note in self._notes.glob("*")}
         for _, name in sorted((record.position.step, name) for name, record in records.items() if record):
             self.submit(name)
@@ -57,7 +60,7 @@ class AfterExport:
             (self._notes / name).touch()
 
     def submit(self, name: str) -> None:
-        if self._command:
+        if self._command and self._has_begun:
             self._queue.append(name)
             self.advance()
 

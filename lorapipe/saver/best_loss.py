@@ -1,12 +1,14 @@
-"""Which eval losses can be compared, and which of them `best_loss/` has to beat."""
+"""Which eval losses can be compared, which of them `best_loss/` has to beat, and when they have ceased to fall."""
 
+import math
 from pathlib import Path
 
 from lorapipe.config import Config
-from lorapipe.config.schema.table import OnResume
+from lorapipe.core.key_marks import OnResume
+from lorapipe.core.run_files import BEST
 from lorapipe.saver import resume_policy
 from lorapipe.saver.checkpoints import Progress
-from lorapipe.saver.exports import BEST, read_export
+from lorapipe.saver.exports import read_export
 
 
 def eval_fingerprint(config: Config, rows_fingerprint: str) -> str:
@@ -23,6 +25,17 @@ def has_eval_changed(saved: Progress, now: Progress) -> bool:
         has_other_window = any(change.key == "sliding_window" for change in changes)
         return has_other_window or saved.data_fingerprint != now.data_fingerprint
     return saved.eval_fingerprint != now.eval_fingerprint
+
+
+def is_out_of_patience(config: Config, eval_losses: dict[int, float | None]) -> bool:
+    """It follows from the losses alone, which every checkpoint holds."""
+    best, evals_since = math.inf, 0
+    for _, loss in sorted(eval_losses.items()):
+        if loss is not None and loss < best - config.early_stopping_min_delta:
+            best, evals_since = loss, 0
+        else:
+            evals_since += 1
+    return evals_since >= (config.early_stopping_patience or math.inf)
 
 
 def loss_to_beat(run_folder: Path, progress: Progress, *, is_export_due: bool) -> float | None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lorapipe.core.atomic import MANIFEST, read_json, to_json, writing_to
 from lorapipe.core.batch import Position
+from lorapipe.core.run_files import PROGRESS
 from lorapipe.core.state import ParameterState, TrainingState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.distributed.shared_storage import require_shared
@@ -22,7 +23,6 @@ from lorapipe.errors import UserError
 from lorapipe.saver.shards import collective_folder, write_shards
 
 FORMAT_VERSION = 1
-PROGRESS = "progress.json"
 WEIGHT = "weight"
 REFERENCE = "reference"
 OPTIMIZER = "optimizer/"

@@ -11,10 +11,11 @@ from typing import Any, cast
 from torch import Tensor
 
 from lorapipe.core.atomic import StorageError
+from lorapipe.core.run_files import BEST, FINAL
 from lorapipe.core.state import Exportable
 from lorapipe.saver import disk_space
 from lorapipe.saver.after_export import AfterExport
-from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord
+from lorapipe.saver.exports import Exporter, ExportRecord
 from lorapipe.saver.model_card import ModelCard
 
 logger = logging.getLogger(__name__)

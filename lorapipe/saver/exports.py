@@ -15,9 +15,6 @@ from lorapipe.distributed.ranks import Ranks
 from lorapipe.saver.model_card import ModelCard
 from lorapipe.saver.shards import collective_folder, drained, require_unique, storable, write_model, write_tensors
 
-FINAL = "final"
-BEST = "best_loss"
-
 
 class ExportRecord(BaseModel):
     """An export's manifest, from which a resumed run learns what it already has."""

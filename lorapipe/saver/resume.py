@@ -8,10 +8,10 @@ from lorapipe.config import Config
 from lorapipe.core.atomic import read_json
 from lorapipe.core.batch import Position
 from lorapipe.core.phases import phase
+from lorapipe.core.run_files import DIVERGED, FINAL, PROGRESS
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.errors import UserError
 from lorapipe.saver.checkpoints import (
-    PROGRESS,
     Checkpoint,
     DamagedCheckpointError,
     Progress,
@@ -19,7 +19,7 @@ from lorapipe.saver.checkpoints import (
     list_checkpoints,
     open_checkpoint,
 )
-from lorapipe.saver.exports import FINAL, read_export
+from lorapipe.saver.exports import read_export
 from lorapipe.saver.resume_changes import check_changes
 from lorapipe.saver.resume_policy import (
     is_same_recipe,
@@ -43,6 +43,11 @@ class Resume:
     damaged: tuple[Path, ...] = ()
     commit: str | None = None
     """Of the Hub model that the run began with."""
+
+    @property
+    def has_finished(self) -> bool:
+        """With `final/` ahead of every checkpoint, so that there is nothing to load and nothing to train."""
+        return self.position.step > 0 and not self.checkpoint
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,17 @@ def check_resume(resume: Resume, config: Config, ranks: Ranks, *, data_fingerpri
     return ranks.run_on_rank0(conclude)
 
 
+def has_diverged(resume: Resume, config: Config, data_fingerprint: str) -> bool:
+    """Whether the run's last start did, under this very recipe."""
+    start, recipe = read_start(resume.run_folder), recipe_digest(config, data_fingerprint, weight_fingerprints(config))
+    return start.ending == DIVERGED and start.recipe == recipe
+
+
+def has_saved(run: Path) -> bool:
+    """Anything to go on from."""
+    return bool(list_checkpoints(run) or read_export(run / FINAL))
+
+
 def _saved_commit(config: Config, run_folder: Path, checkpoint: Checkpoint | None) -> str | None:
     record = checkpoint.progress if checkpoint else read_start(run_folder)
     keys = record.settings if isinstance(record, Progress) else record.config
@@ -114,7 +130,7 @@ def _locate(config: Config) -> _Search | None:
         candidates = checkpoints[: checkpoints.index(place) + 1] if place in checkpoints else [place]
     else:
         is_run = isinstance(given, str) and (last_started(place) or list_checkpoints(place))
-        latest = place if is_run else _latest_run(place, config)
+        latest = place if is_run else latest_run(list_runs(place), config)
         if latest is None:
             if place != config.output_dir.resolve():
                 raise UserError(
@@ -130,16 +146,16 @@ def _locate(config: Config) -> _Search | None:
     return _Search(run_folder, candidates[::-1], branches)
 
 
-def _latest_run(output_dir: Path, config: Config) -> Path | None:
-    """Of the runs with this `run_name`, or if there is none, of all."""
-    starts = {run: _start_of(run) for run in list_runs(output_dir)}
+def latest_run(runs: list[Path], config: Config) -> Path | None:
+    """Of those with this `run_name`, or if there is none, of all. The one that was started last must come first."""
+    starts = {run: _start_of(run) for run in runs}
     named = {run: start for run, start in starts.items() if start.config and start.run_name == config.run_name}
     latest = _latest_of(named or starts, config)
     if latest and not named and starts[latest].run_name != config.run_name:
         names = config.run_name, starts[latest].run_name
         wanted, found = (f"is named '{name}'" if name else "has no name" for name in names)
         logger.warning(
-            f"No run in {output_dir} {wanted} (run_name), so the newest is taken: {latest.name}, which {found}. "
+            f"No run in {latest.parent} {wanted} (run_name), so the newest is taken: {latest.name}, which {found}. "
             "To start a new run instead, leave out resume_from_checkpoint."
         )
     return latest
@@ -156,7 +172,7 @@ def _start_of(run: Path) -> Start:
 
 def _latest_of(starts: dict[Path, Start], config: Config) -> Path | None:
     """The latest run that saved anything to go on from, unless a later one of this very config died too soon to."""
-    saved = next((run for run in starts if list_checkpoints(run) or read_export(run / FINAL)), None)
+    saved = next(filter(has_saved, starts), None)
     for run, start in starts.items():
         # A second start of the same training only forgot the flag, and must not hide the first one's checkpoint.
         is_repeat = saved is not None and start.training == starts[saved].training

@@ -3,7 +3,7 @@
 import logging
 
 from lorapipe.config import Config
-from lorapipe.config.schema.table import OnResume
+from lorapipe.core.key_marks import OnResume
 from lorapipe.errors import UserError
 from lorapipe.saver.checkpoints import Checkpoint, Progress
 from lorapipe.saver.resume_policy import Change, compare, policy_for, settings

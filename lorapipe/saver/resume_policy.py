@@ -10,8 +10,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from lorapipe.config import Config
+from lorapipe.config.schema.rl import policy_of_rl_key
 from lorapipe.config.schema.sampling import NOT_DECIDING
-from lorapipe.config.schema.table import OnResume
+from lorapipe.core.key_marks import OnResume
 
 
 def _policies(table: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, OnResume]]:
@@ -30,17 +31,11 @@ _POLICIES = dict(_policies(Config))
 _AS_JSON: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(ser_json_inf_nan="constants"))
 _FIRST_RL_KEYS = ("dpo_beta", "orpo_lambda")
 """Stored runs recorded both under either method, and their digests must not change."""
-_OUTSIDE_EVAL = {
-    "rl.reward_timeout_seconds": OnResume.FREE,
-    "rl.num_generations": OnResume.RECIPE,
-    "rl.grpo_beta": OnResume.RECIPE,
-}
-"""Keys of an objective that leave its eval loss alone."""
 
 
 def policy_of(key: str) -> OnResume:
     """The keys that the schema does not have are those of an objective."""
-    return _POLICIES.get(key) or _OUTSIDE_EVAL.get(key, OnResume.OBJECTIVE)
+    return _POLICIES.get(key) or policy_of_rl_key(key.removeprefix("rl."))
 
 
 @dataclass(frozen=True)

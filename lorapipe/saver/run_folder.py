@@ -15,13 +15,13 @@ from pydantic import BaseModel, ValidationError
 
 import lorapipe
 from lorapipe.config import ConfigSource
-from lorapipe.core.atomic import atomic_folder, read_json, sync, to_json, write_atomically, writing_to
+from lorapipe.config.variants import Variant
+from lorapipe.core.atomic import StorageError, atomic_folder, read_json, sync, to_json, write_atomically, writing_to
 from lorapipe.core.escaping import one_line
+from lorapipe.core.run_files import EARLIER_STARTS, GIVEN_CONFIG, LOCK, METRICS, RESOLVED_CONFIG, SWEEP_CONFIG
 from lorapipe.core.state import SAMPLE_KINDS
 from lorapipe.errors import UserError
 
-GIVEN_CONFIG = "config.toml"
-RESOLVED_CONFIG = "resolved_config.json"
 NAME_FORMAT = "%Y%m%d_%H-%M-%S"
 LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "bitsandbytes", "hqq", "torch-optimi", "datasets")
 
@@ -32,6 +32,7 @@ class Start(BaseModel):
     recipe: str = ""
     resolved: dict[str, Any] = {}
     config: dict[str, Any] = {}
+    ending: str | None = None
 
     @property
     def run_name(self) -> str | None:
@@ -43,13 +44,13 @@ class Start(BaseModel):
         return self.recipe, self.resolved.get("model_revision")
 
 
-def create_run_folder(output_dir: Path) -> Path:
+def create_run_folder(output_dir: Path, suffix: str = "") -> Path:
     """Named by the time in UTC, or by the next second that no other run has taken."""
     moment = datetime.now(UTC)
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
         while True:
-            folder = output_dir.absolute() / moment.strftime(NAME_FORMAT)
+            folder = output_dir.absolute() / f"{moment.strftime(NAME_FORMAT)}{suffix}"
             with suppress(FileExistsError):
                 folder.mkdir()
                 sync(output_dir)
@@ -61,9 +62,9 @@ def create_run_folder(output_dir: Path) -> Path:
 
 def lock_run_folder(folder: Path) -> BaseFileLock:
     """The system holds the lock, so it ends with the process however that ends."""
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=0.2)  # `lorapipe compare` holds it for an instant.
     except Timeout as error:
         raise UserError(
             f"Another run is writing to {folder}. Stop it first, by creating the file save_quit in that folder, or "
@@ -100,17 +101,27 @@ def list_runs(output_dir: Path) -> list[Path]:
     return [folder for _, folder in sorted(runs, reverse=True)]
 
 
-def record_start(folder: Path, source: ConfigSource, record: dict[str, Any]) -> None:
-    """Write the config as given and as resolved. Those of the start before move to `earlier_starts/N`."""
-    if earlier := [path for path in (folder / GIVEN_CONFIG, folder / RESOLVED_CONFIG) if path.exists()]:
-        history = folder / "earlier_starts"
+def record_start(folder: Path, source: ConfigSource, variant: Variant, record: dict[str, Any]) -> None:
+    """Write the config as given and as resolved. Those of the start before are kept in `earlier_starts/N`."""
+    if earlier := list(filter(Path.exists, (folder / name for name in (GIVEN_CONFIG, SWEEP_CONFIG, RESOLVED_CONFIG)))):
+        history = folder / EARLIER_STARTS
         number = 1 + max((int(path.name) for path in history.glob("*") if path.name.isdecimal()), default=0)
         with writing_to(history), atomic_folder(history / str(number)) as staging:
             for path in earlier:
                 shutil.copyfile(path, staging / path.name)
+    if variant.name:
+        write_atomically(folder / SWEEP_CONFIG, _with_overrides(source))
+        source = source.of_variant(variant)
     write_atomically(folder / GIVEN_CONFIG, _with_overrides(source))
     stamp = {"started": datetime.now(UTC).isoformat(), "versions": library_versions()}
-    write_atomically(folder / RESOLVED_CONFIG, to_json(stamp | record))
+    given = {"source": source.path, "overrides": source.overrides}
+    write_atomically(folder / RESOLVED_CONFIG, to_json(stamp | given | record))
+
+
+def record_ending(folder: Path, ending: str) -> None:
+    """It stands until the run's next start. A full disk must not hide the ending itself."""
+    with suppress(OSError, StorageError):
+        write_atomically(folder / RESOLVED_CONFIG, to_json(read_json(folder / RESOLVED_CONFIG) | {"ending": ending}))
 
 
 def _with_overrides(source: ConfigSource) -> str:
@@ -143,8 +154,8 @@ def sync_logs(folder: Path) -> None:
 
 def list_logs(folder: Path) -> list[Path]:
     """Only plain files, since opening a named pipe would block."""
-    lines = (folder / f"{name}.jsonl" for name in ("metrics", *SAMPLE_KINDS))
-    return list(filter(os.path.isfile, [*lines, *folder.glob("events.out.tfevents.*")]))
+    samples = (folder / f"{name}.jsonl" for name in SAMPLE_KINDS)
+    return list(filter(os.path.isfile, [folder / METRICS, *samples, *folder.glob("events.out.tfevents.*")]))
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -4,30 +4,39 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from lorapipe.config import Config, ConfigSource
+from lorapipe.config.variants import Variant
 from lorapipe.core.atomic import StorageError, set_aside, writing_to
 from lorapipe.core.batch import Position, Step
 from lorapipe.core.phases import phase
+from lorapipe.core.run_files import BEST, DIVERGED, FINAL, RESOLVED_CONFIG, STOPPED_EARLY
 from lorapipe.core.state import NOT_FINITE, Exportable, TrainingState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.distributed.shared_storage import require_shared
-from lorapipe.errors import LorapipeError
+from lorapipe.errors import DivergedError, LorapipeError
 from lorapipe.saver import best_loss, disk_space, hub, resume_policy, schedule
 from lorapipe.saver.after_export import AfterExport
 from lorapipe.saver.checkpoints import Checkpoint, Progress, restore, write_checkpoint
 from lorapipe.saver.export_writer import Export, ExportWriter
-from lorapipe.saver.exports import BEST, FINAL, Exporter, ExportRecord, read_export
+from lorapipe.saver.exports import Exporter, ExportRecord, read_export
 from lorapipe.saver.last_good import describe_last_good
 from lorapipe.saver.model_card import TRAIN_METRICS, model_card
 from lorapipe.saver.pruning import Pruner
 from lorapipe.saver.resume import Resume
-from lorapipe.saver.run_folder import RESOLVED_CONFIG, create_run_folder, lock_run_folder, record_start, sync_logs
+from lorapipe.saver.run_folder import (
+    create_run_folder,
+    lock_run_folder,
+    read_start,
+    record_ending,
+    record_start,
+    sync_logs,
+)
 from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests
 from lorapipe.saver.shards import NotFiniteError
 from lorapipe.saver.startup import fill_branch, set_aside_superseded, tidy_for_resume
@@ -57,6 +66,9 @@ class Saver:
     ranks: Ranks
     _: KW_ONLY
     source: ConfigSource
+    variant: Variant
+    variant_folder: Path | None = None
+    """A sweep names its runs' folders."""
     state: TrainingState
     model: Exportable
     tokenizer: Any
@@ -65,6 +77,7 @@ class Saver:
     eval_rows_fingerprint: str
     plan_version: int
     resume: Resume | None
+    total_steps: int
     stop_requested: Callable[[], bool]
     resolved: dict[str, Any]
     heartbeat: Callable[[], None] = lambda: None
@@ -98,6 +111,7 @@ class Saver:
         self._is_pruning_due = checkpoint is not None
         self._has_missed_checkpoint = False
         self._quits_once_saved = False
+        self._ending: str | None = None
 
     @property
     def position(self) -> Position:
@@ -106,6 +120,21 @@ class Saver:
     @property
     def owes_eval(self) -> bool:
         return self._progress.owes_eval
+
+    @property
+    def is_in_sweep(self) -> bool:
+        return self.variant_folder is not None
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the run has nothing left to train or to evaluate."""
+        has_finished = self.resume is not None and self.resume.has_finished
+        return not self.owes_eval and (self.position.step >= self.total_steps or self._stops_early or has_finished)
+
+    @property
+    def _stops_early(self) -> bool:
+        is_early = self.position.step < self.total_steps
+        return is_early and best_loss.is_out_of_patience(self.config, self._progress.eval_losses)
 
     def results(self) -> tuple[dict[int, float | None], int | None]:
         """The mean eval loss by step, and the step of `best_loss/`."""
@@ -123,7 +152,8 @@ class Saver:
             require_shared(self.folder / RESOLVED_CONFIG, self.ranks)
             self._commands = AfterExport(self.config.after_export if self.ranks.is_main else (), self.folder)
             cleanup.callback(self._commands.abandon)
-            self._commands.take_up_notes()
+            if not self.is_in_sweep:
+                self._commands.begin()
             self._pruner = Pruner(self.folder, self.config.keep_states, self._commands.is_using)
             self._cleanup = cleanup.pop_all()
         return self
@@ -153,13 +183,15 @@ class Saver:
             self._progress.best_loss = mean
             self._best_step = step_number
 
-    def export_if_best(self) -> None:
-        """After an eval that was owed, for which `after_step` came too early."""
+    def after_owed_eval(self) -> None:
+        """`after_step` came too early for it."""
+        self._progress.owes_eval = False
         self._try_exports([BEST] * (self._best_step == self.position.step))
 
     def after_step(self, step: Step, scalars: dict[str, float], *, owes_eval: bool = False) -> None:
         """Save what is due, or end a run whose steps are no longer finite."""
         self._progress.position, self._progress.owes_eval = step.end, owes_eval
+        step = replace(step, is_last=True) if self._stops_early else step
         self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_METRICS if name in scalars})
         self._note_finiteness(step, scalars)
         self._prune_if_finite()
@@ -185,6 +217,9 @@ class Saver:
             self._wait_while(self._commands.advance)
             self._prune_if_finite()
             self.has_stopped = True
+        elif self.is_in_sweep and self.is_done:  # The other variants may go on for days.
+            with suppress(StorageError):  # `finish` tries again.
+                self._write_final()
 
     def stop_here(self) -> None:
         """Save the run as its last step left it, when the next one cannot be taken."""
@@ -195,10 +230,33 @@ class Saver:
         self.has_stopped = True
 
     def finish(self) -> None:
-        """Write `final/`, upload it if asked, and wait for `after_export`."""
+        """Write `final/`. Unless a sweep has yet to name its winner, also hand the exports over."""
+        self._write_final()
+        self._exports.retry_best()
+        if not self.is_in_sweep:
+            self._hand_over()
+            self.check_nothing_missed()
+
+    def win(self) -> None:
+        """Do for the best run of a sweep what `finish` does for a run that is alone."""
+        self._commands.begin()
+        self._hand_over()
+
+    def check_nothing_missed(self) -> None:
+        if missed := self._exports.missed + ["the last checkpoint"] * self._has_missed_checkpoint:
+            raise LorapipeError(f"{self.folder / FINAL} is whole, but the disk failed {', '.join(missed)}.")
+
+    def _write_final(self) -> None:
         if first_bad_step := self._progress.not_finite_since:
             raise self._refusal_to_finish(first_bad_step)
         self._prune_if_finite()
+        if self._stops_early and self._ending is None:
+            count = self.config.early_stopping_patience
+            logger.info(
+                f"{self.variant.label}Stopping early at step {self.position.step}: the eval loss has not improved in "
+                f"the last {count} eval{'s' * (count != 1)} (early_stopping_patience)."
+            )
+            self._end_as(STOPPED_EARLY)
         if not self._on_main(lambda: self._has_export(FINAL)):
             self._on_main(self._keep_earlier_final)
             try:
@@ -206,13 +264,17 @@ class Saver:
                     self._exports.write(self._export_of(FINAL))
             except StorageError as error:
                 raise StorageError(f"{error}\nMend that, then add --resume_from_checkpoint to finish.") from error
-        self._exports.retry_best()
+
+    def _hand_over(self) -> None:
+        """Wait for `after_export`, and upload `final/` if asked."""
         self._wait_while(self._commands.advance)
         self._on_main(self._pruner.prune)
         if destination := self.config.hub:
             self._on_main(lambda: hub.upload(self.folder / FINAL, destination))
-        if missed := self._exports.missed + ["the last checkpoint"] * self._has_missed_checkpoint:
-            raise LorapipeError(f"{self.folder / FINAL} is whole, but the disk failed {', '.join(missed)}.")
+
+    def _end_as(self, ending: str) -> None:
+        self._ending = ending
+        self._on_main(lambda: record_ending(self.folder, ending))
 
     def _note_finiteness(self, step: Step, scalars: dict[str, float]) -> None:
         was_skipped = NOT_FINITE in scalars
@@ -226,7 +288,7 @@ class Saver:
                 f"not finite. None of them changed the weights. {_REMEDY}"
             )
 
-    def _refusal_to_finish(self, first_bad_step: int) -> LorapipeError:
+    def _refusal_to_finish(self, first_bad_step: int) -> DivergedError:
         # One bad row may be all that is wrong, so the weights are not thrown away.
         last, name = self.position.step, f"step{self.position.step}"
         if not self._on_main(lambda: self._has_export(name)):
@@ -238,9 +300,10 @@ class Saver:
             f"{FINAL}/. {_REMEDY}{kept}"
         )
 
-    def _not_finite(self, message: str) -> LorapipeError:
+    def _not_finite(self, message: str) -> DivergedError:
+        self._end_as(DIVERGED)
         first_bad_step = self._progress.not_finite_since or self.position.step
-        return LorapipeError(f"{message}\n{self._on_main(lambda: describe_last_good(self.folder, first_bad_step))}")
+        return DivergedError(f"{message}\n{self._on_main(lambda: describe_last_good(self.folder, first_bad_step))}")
 
     @contextmanager
     def _naming_last_good(self) -> Iterator[None]:
@@ -251,7 +314,10 @@ class Saver:
 
     def _open_folder(self, cleanup: ExitStack) -> Path:
         resume = self.resume
-        folder = resume.run_folder if resume and not resume.branches else create_run_folder(self.config.output_dir)
+        if folder := self.variant_folder:
+            folder.mkdir(exist_ok=True)
+        else:
+            folder = resume.run_folder if resume and not resume.branches else create_run_folder(self.config.output_dir)
         cleanup.callback(lock_run_folder(folder).release)
         if resume and resume.branches:
             fill_branch(folder, resume)
@@ -259,14 +325,14 @@ class Saver:
             tidy_for_resume(resume)
         set_aside_superseded(folder, self._record(), has_eval_changed=self._has_eval_changed)
         record = {
-            "source": self.source.path,
-            "overrides": self.source.overrides,
             "resumed_from": resume.checkpoint.folder if resume and resume.checkpoint else None,
             "recipe": self._recipe,
+            "eval_fingerprint": self._progress.eval_fingerprint,
+            "ending": read_start(folder).ending if resume and resume.has_finished else None,
             "resolved": self.resolved,
             "config": self.config.model_dump(mode="json"),
         }
-        record_start(folder, self.source, record)
+        record_start(folder, self.source, self.variant, record)
         return folder
 
     def _load(self, checkpoint: Checkpoint) -> list[str]:

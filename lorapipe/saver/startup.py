@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 from lorapipe.core.atomic import recover, set_aside
+from lorapipe.core.run_files import BEST
 from lorapipe.errors import UserError
 from lorapipe.saver.checkpoints import list_checkpoints
-from lorapipe.saver.exports import BEST, ExportRecord, read_export
+from lorapipe.saver.exports import ExportRecord, read_export
 from lorapipe.saver.resume import Resume
 from lorapipe.saver.run_folder import last_started, link_folder, list_logs
 from lorapipe.saver.schedule import remove_request_files
@@ -38,8 +39,7 @@ def fill_branch(folder: Path, resume: Resume) -> None:
 def tidy_for_resume(resume: Resume) -> None:
     folder = resume.run_folder
     whole = [checkpoint for checkpoint in list_checkpoints(folder) if checkpoint not in resume.damaged]
-    has_finished = resume.position.step and not resume.checkpoint
-    if not has_finished and whole[-1:] != ([resume.checkpoint.folder] if resume.checkpoint else []):
+    if not resume.has_finished and whole[-1:] != ([resume.checkpoint.folder] if resume.checkpoint else []):
         raise UserError(f"Another run wrote to {folder} while this one was loading. Start this one again.")
     recover(folder)
     for checkpoint in resume.damaged:

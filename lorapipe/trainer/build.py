@@ -1,38 +1,31 @@
-"""Building a run's parts from its config. Every function that takes the ranks is collective."""
+"""Building the parts of a run, or of a sweep's runs. Every function that takes the ranks is collective."""
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 
 from lorapipe.config import Config, ConfigSource
+from lorapipe.config.variants import Variant, variants_of
 from lorapipe.core.batch import Position
-from lorapipe.core.dtypes import name_of_dtype
 from lorapipe.core.layout import Layout
 from lorapipe.core.phases import phase
-from lorapipe.core.pretrained import fetch_tokenizer_files, find_commit
-from lorapipe.dataloader import (
-    PLAN_VERSION,
-    PipelineDataLoader,
-    PreparedData,
-    RowSet,
-    load_tokenizer,
-    prepare_data,
-    print_summary,
-)
+from lorapipe.dataloader import PLAN_VERSION, PipelineDataLoader, PreparedData, RowSet, prepare_data, print_summary
 from lorapipe.dataloader.prompts import PromptEncoder
 from lorapipe.distributed.context import RankContext
-from lorapipe.distributed.links import BEFORE_TRAINING, check_links
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.engine import LrSchedule, make_engine, start_device
-from lorapipe.errors import UserError
+from lorapipe.engine import Engine, LrSchedule, make_engines
+from lorapipe.errors import DivergedError, UserError
 from lorapipe.generation import Decoder, prove_decoding
-from lorapipe.models import CausalLMPipe, ModelExport, check_model, open_model
-from lorapipe.planner import Hardware, advise, make_loader
+from lorapipe.models import CausalLMPipe, ModelExport
+from lorapipe.models.decoding.budget import CacheBudget
+from lorapipe.planner import advise, make_loader
 from lorapipe.planner.workload import SamplingLoad
 from lorapipe.reporting import Reporter
 from lorapipe.rewards.functions import RewardFunctions
@@ -43,132 +36,221 @@ from lorapipe.saver import (
     Saver,
     check_command,
     check_resume,
-    find_resume,
+    find_resumes,
+    has_diverged,
+    name_variant_folders,
 )
 from lorapipe.trainer.evaluator import Evaluator
 from lorapipe.trainer.memory import MemoryWatch
 from lorapipe.trainer.metrics import MetricsReducer
+from lorapipe.trainer.model_setup import announce_load, open_variants, pin_model, resolved_choices
 from lorapipe.trainer.policy import Preparer
-from lorapipe.trainer.reference_cache import compute_reference, warn_if_rows_go_alone
+from lorapipe.trainer.reference_cache import Reference, compute_reference, warn_if_rows_go_alone
 from lorapipe.trainer.rollouts import Rollouts, check_columns, open_rewards, reward_columns
 from lorapipe.trainer.run import Run
 from lorapipe.trainer.samples import SampleWriter
 from lorapipe.trainer.start_adapter import StartAdapter
 from lorapipe.trainer.step import TrainStep
+from lorapipe.trainer.sweep import ALL_DIVERGED
 
 logger = logging.getLogger(__name__)
 
 
-def pin_model(config: Config, ranks: Ranks, begun_with: str | None = None) -> tuple[Config, Any]:
-    """The config pinned to one commit of a model that has passed its proof, and the tokenizer."""
-    with phase("Checking the model"):
-        # A Hub branch may move at any time, and every file on every rank must come from one commit.
-        commit = ranks.run_on_rank0(lambda: begun_with or find_commit(config.model, config.model_revision))
-        config = config.pinned_to(commit)
-        ranks.run_on_rank0(lambda: check_model(config))
-    with phase("Loading the tokenizer"), ranks.sync_errors():
-        name = config.tokenizer or config.model
-        fetch_tokenizer_files(name, config.revision if name == config.model else None)
-        tokenizer = load_tokenizer(config)
-    return config, tokenizer
+@dataclass(frozen=True)
+class Job:
+    """All that one start of `lorapipe train` trains."""
+
+    runs: list[Run]
+    memory: MemoryWatch
+    sweep_folders: list[Path]
+    """Of all variants, also of those that diverged in an earlier start and so have no run now."""
 
 
-def load_data(config: Config, ranks: Ranks, resume: Resume | None = None) -> tuple[Config, Any, PreparedData]:
+def load_data(config: Config, ranks: Ranks, resumes: Mapping[str, Resume]) -> tuple[Config, Any, PreparedData]:
     """The config pinned to one commit of its model, the tokenizer, and the tokenized rows."""
     logger.info("Checking %s, and preparing the data.", config.model)
-    config, tokenizer = pin_model(config, ranks, resume.commit if resume else None)
+    config, tokenizer = pin_model(config, ranks, next((resume.commit for resume in resumes.values()), None))
     try:
         return config, tokenizer, prepare_data(config, tokenizer, ranks)
     except UserError as error:
         # An earlier lorapipe may have trained on rows that this one refuses.
-        if resume and resume.checkpoint and not config.allow_changed_data:
+        if any(resume.checkpoint for resume in resumes.values()) and not config.allow_changed_data:
             raise UserError(f"{error}\n{GO_ON_WITH_CHANGED_DATA}") from error
         raise
 
 
 @contextmanager
-def build_run(config: Config, source: ConfigSource, context: RankContext, *, quantiles: bool = True) -> Iterator[Run]:
-    """The run as it is before its first step, even if it is to resume. It holds its folder until the block ends."""
-    with open_rewards(config, context) as rewards, _building(config, source, context, rewards, quantiles) as run:
-        yield run
-
-
-@contextmanager
-def _building(
-    config: Config, source: ConfigSource, context: RankContext, rewards: RewardFunctions | None, quantiles: bool
-) -> Iterator[Run]:
+def build_job(config: Config, source: ConfigSource, context: RankContext, *, quantiles: bool = True) -> Iterator[Job]:
+    """The runs as before their first step, even if they are to resume. They hold their folders until the block ends."""
     ranks = context.ranks
-    ranks.run_on_rank0(lambda: check_command(config.after_export))
-    resume = find_resume(config, ranks)
-    config, tokenizer, data = load_data(config, ranks, resume)
-    if resume:
-        resume = check_resume(resume, config, ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
-    start = resume.position if resume else Position()
-    check_columns(rewards, data.sets, ranks)
-    prompts = PromptEncoder(config, tokenizer, data.sets) if config.sampled_tokens else None
+    with open_rewards(config, context) as rewards, ExitStack() as open_runs:
+        ranks.run_on_rank0(lambda: check_command(config.after_export))
+        found = find_resumes(config, ranks)
+        config, tokenizer, data = load_data(config, ranks, found)
+        variants = _variants_to_train(config, found, data, ranks)
+        check = partial(check_resume, ranks=ranks, data_fingerprint=data.fingerprint, plan_version=PLAN_VERSION)
+        resumes = {each.name: check(found[each.name], each.config) for each in variants if each.name in found}
+        check_columns(rewards, data.sets, ranks)
+        shared = _load(config, variants, resumes, tokenizer, data, rewards, context)
+        folders = ranks.run_on_rank0(lambda: name_variant_folders(config, found.values())) if config.sweep else {}
+        runs = [
+            open_runs.enter_context(
+                _build_run(shared, each, source, resumes.get(each.name), folders.get(each.name), quantiles)
+            )
+            for each in variants
+        ]
+        runs[0].evaluator.warn_if_costly(shared.loader, runs[0].saver.total_steps)
+        yield Job(runs, shared.memory, list(folders.values()))
 
-    with phase("Checking the devices and their kernels"):
-        device = start_device()
-        hardware = Hardware.of_ranks(config, device, ranks)
-        check_links(context, device, BEFORE_TRAINING)
-        model = _open_model(_as_begun(config, resume, hardware, ranks), tokenizer, data, device, hardware, ranks)
+
+def _variants_to_train(
+    config: Config, resumes: Mapping[str, Resume], data: PreparedData, ranks: Ranks
+) -> list[Variant]:
+    """A sweep leaves out those that would only diverge again."""
+    variants = []
+    for variant in variants_of(config):
+        resume = resumes.get(variant.name) if config.sweep else None
+        if resume and ranks.run_on_rank0(partial(has_diverged, resume, variant.config, data.fingerprint)):
+            logger.info("%s has diverged, and stays out.", variant.name)
+        else:
+            variants.append(variant)
+    if not variants:
+        raise DivergedError(ALL_DIVERGED)
+    return variants
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What is made once for all variants. The dicts are by the variant's name."""
+
+    context: RankContext
+    tokenizer: Any
+    exported_tokenizer: ExportedTokenizer
+    data: PreparedData
+    loader: PipelineDataLoader
+    eval_loaders: dict[str, PipelineDataLoader]
+    prompts: PromptEncoder | None
+    rewards: RewardFunctions | None
+    budget: CacheBudget | None
+    reference: Reference | None
+    memory: MemoryWatch
+    models: dict[str, CausalLMPipe]
+    engines: dict[str, Engine]
+    exports: dict[str, ModelExport]
+
+
+def _load(
+    config: Config,
+    variants: list[Variant],
+    resumes: Mapping[str, Resume],
+    tokenizer: Any,
+    data: PreparedData,
+    rewards: RewardFunctions | None,
+    context: RankContext,
+) -> _Shared:
+    """Plan the layout, load the weights, and score the reference."""
+    ranks, names = context.ranks, [variant.name for variant in variants]
+    prompts = PromptEncoder(config, tokenizer, data.sets) if config.sampled_tokens else None
+    model_config, models, hardware = open_variants(config, names, resumes.values(), tokenizer, data, context)
+    model = models[names[0]]
     with phase("Planning the stages and their memory"):
-        advice = ranks.run_on_rank0(lambda: advise(model.config, model, data, hardware, len(tokenizer)))
-    budget = None
+        advice = ranks.run_on_rank0(lambda: advise(model_config, model, data, hardware, len(tokenizer)))
+    layout, budget = advice.layout, None
     if sampling := SamplingLoad.of(config, data):
         budget = prove_decoding(model, ranks)
-        budget.check(advice.layout, sampling.longest_row)
-    loader, eval_loaders = make_loaders(config, model, data, advice.layout)
+        budget.check(layout, sampling.longest_row)
+    loader, eval_loaders = make_loaders(config, model, data, layout)
     if ranks.is_main:
         print_summary(data, loader)
     # Made before the weights load, since they fetch all that an export takes from the base model.
-    exported_model = ModelExport(model, lambda: engine.weights(), ranks)
+    exports = {
+        name: ModelExport(models[name], partial(lambda own: engines[own].weights(), name), ranks) for name in names
+    }
     exported_tokenizer = ExportedTokenizer(config, tokenizer, ranks)
-    resolved = _describe(config, model, advice.layout)
+    announce_load(list(models.values()), layout)
 
-    stage = hardware.stages_of_ranks(advice.layout.stages, config.use_column_major_topology)[ranks.rank]
+    stage = hardware.stages_of_ranks(layout.stages, config.use_column_major_topology)[ranks.rank]
     context.name_stage(stage)
     memory = MemoryWatch(config, stage, advice.forecasts, model.device, ranks)
     with memory.explaining():
-        engine = make_engine(model, advice.layout, config, ranks, context.progress)
-        steps, evals = loader.steps(start), eval_loaders.values()
-        reference = compute_reference(config, model, engine, ranks, steps, evals, data.context)
-        start_adapter = StartAdapter(engine, model.trainable_parameters()) if config.keeps_start_adapter else None
-
+        made = make_engines([(each, each.config) for each in models.values()], layout, ranks, context.progress)
+        engines = dict(zip(names, made, strict=True))
+        # New adapters add nothing at first, so any variant is the reference of all.
+        starts = dict.fromkeys(resumes[name].position if name in resumes else Position() for name in names)
+        steps = chain.from_iterable(map(loader.steps, starts))
+        reference = compute_reference(config, model, made[0], ranks, steps, eval_loaders.values(), data.context)
     warn_if_rows_go_alone(config, loader, data.context)
+    return _Shared(
+        context,
+        tokenizer,
+        exported_tokenizer,
+        data,
+        loader,
+        eval_loaders,
+        prompts,
+        rewards,
+        budget,
+        reference,
+        memory,
+        models,
+        engines,
+        exports,
+    )
+
+
+@contextmanager
+def _build_run(
+    shared: _Shared, variant: Variant, source: ConfigSource, resume: Resume | None, folder: Path | None, quantiles: bool
+) -> Iterator[Run]:
+    """Only a variant of a sweep is given its `folder`."""
+    config, model, engine = variant.config, shared.models[variant.name], shared.engines[variant.name]
+    context, ranks, data, loader = shared.context, shared.context.ranks, shared.data, shared.loader
+    start = resume.position if resume else Position()
     total_steps = loader.total_steps(start)
+    with shared.memory.explaining():
+        start_adapter = StartAdapter(engine, model.trainable_parameters()) if config.keeps_start_adapter else None
     rollouts = samples = None
-    if budget:
-        decoder = Decoder(model, engine, budget, context)
-        if prompts:
-            rollouts = Rollouts(config, decoder, prompts, rewards, reward_columns(data.sets), total_steps, context)
+    if shared.budget:
+        decoder = Decoder(model, engine, shared.budget, context)
+        if shared.prompts:
+            columns = reward_columns(data.sets)
+            rollouts = Rollouts(config, decoder, shared.prompts, shared.rewards, columns, total_steps, context)
         if data.sample_prompts:
-            samples = SampleWriter(data.sample_prompts, decoder, tokenizer, config.seed, context.stop_requested)
+            samples = SampleWriter(data.sample_prompts, decoder, shared.tokenizer, config.seed, context.stop_requested)
     start_model = start_adapter.in_place if start_adapter else None
-    preparer = Preparer(config, engine, ranks, data.context, reference, start_model, rollouts)
+    preparer = Preparer(config, engine, ranks, data.context, shared.reference, start_model, rollouts)
     reducer = MetricsReducer(engine, ranks, model.text_config.vocab_size, quantiles)
     lr_schedule = LrSchedule(config, total_steps, loader.steps_per_epoch)
-    train_step = TrainStep(config, engine, ranks, lr_schedule, preparer, reducer)
-    evaluator = Evaluator(config, engine, eval_loaders, preparer, reducer)
-    evaluator.warn_if_costly(loader, total_steps)
+    train_step = TrainStep(config, engine, ranks, lr_schedule, preparer, reducer, variant.label)
+    evaluator = Evaluator(config, engine, shared.eval_loaders, preparer, reducer)
     with Saver(
         config,
         ranks,
         source=source,
+        variant=variant,
+        variant_folder=folder,
         state=start_adapter or engine,
-        model=exported_model,
-        tokenizer=exported_tokenizer,
+        model=shared.exports[variant.name],
+        tokenizer=shared.exported_tokenizer,
         stop_token_ids=data.stop_token_ids,
         data_fingerprint=data.fingerprint,
         eval_rows_fingerprint=_eval_rows_fingerprint(data),
         plan_version=PLAN_VERSION,
         resume=resume,
+        total_steps=total_steps,
         stop_requested=context.stop_requested,
         heartbeat=context.progress,
-        resolved=resolved,
+        resolved=resolved_choices(model, engine.layout),
     ) as saver:
-        reporter = Reporter(config, saver.folder, is_main=ranks.is_main, start_step=start.step, total_steps=total_steps)
-        yield Run(config, context, loader, train_step, evaluator, saver, reporter, memory, samples)
+        reporter = Reporter(
+            config,
+            saver.folder,
+            is_main=ranks.is_main,
+            start_step=start.step,
+            total_steps=total_steps,
+            label=variant.label,
+        )
+        yield Run(config, loader, train_step, evaluator, saver, reporter, samples)
 
 
 def make_loaders(
@@ -189,67 +271,3 @@ def make_eval_loaders(
 
 def _eval_rows_fingerprint(data: PreparedData) -> str:
     return xxhash.xxh3_128_hexdigest(b"/".join(rows.facts("digest").tobytes() for rows in data.evals.values()))
-
-
-def _as_begun(config: Config, resume: Resume | None, hardware: Hardware, ranks: Ranks) -> Config:
-    """The model's config, with what an earlier lorapipe chose for this run where this one would choose otherwise."""
-    if not resume or not resume.checkpoint:
-        return config
-    saved, kept = resume.checkpoint.progress, dict[str, Any]()
-    chooses_dtype = not config.model_weight_dtype and not saved.settings.get("model_weight_dtype")
-    if chooses_dtype and hardware.is_gpu and saved.resolved.get("model_weight_dtype") == "bfloat16":
-        kept["model_weight_dtype"] = "bfloat16"
-    # Under a token budget, padding decides which rows make up a step.
-    if config.batch_size_tokens and config.sample_packing and saved.settings.get("sample_packing", True):
-        is_recurrent = ranks.run_on_rank0(lambda: check_model(config)).features.recurrent
-        kept["sample_packing"] = saved.resolved.get("packs_rows", not is_recurrent) or not is_recurrent
-    return config.model_copy(update=kept)
-
-
-def _open_model(
-    config: Config, tokenizer: Any, data: PreparedData, device: torch.device, hardware: Hardware, ranks: Ranks
-) -> CausalLMPipe:
-    proof = ranks.run_on_rank0(lambda: check_model(config))  # All ranks must agree on what passes between them.
-    with ranks.sync_errors():
-        return open_model(
-            config,
-            device,
-            tokenizer_size=len(tokenizer),
-            longest_sequence=data.longest_sequence,
-            special_tokens={token: tokenizer.convert_ids_to_tokens(token) for token in data.special_token_ids},
-            label_tokens=_label_tokens(data),
-            proof=proof,
-            capabilities=hardware.capabilities,
-        )
-
-
-def _label_tokens(data: PreparedData) -> set[int]:
-    """The stop tokens, and all that a few hundred rows from across the data train the model to write."""
-    rows = (data.train[place] for place in range(0, len(data.train), max(1, len(data.train) // 256)))
-    return {*data.stop_token_ids, *(token for row in rows for token in row.sequences[0].labels[1:].tolist())}
-
-
-def describe_load(model: CausalLMPipe, layout: Layout) -> str:
-    form = name_of_dtype(model.dtype) + ", quantized," * model.quantization.is_on
-    layers = " + ".join(map(str, layout.stage_layers))
-    unit = "chunk (DualPipeV)" if layout.schedule == "dualpipev" else "stage"
-    replicas = f"{layout.replicas} replica{'s' * (layout.replicas > 1)}"
-    return f"{model.config.model} in {form} on {model.device.type.upper()}: layers {layers} by {unit}, {replicas}"
-
-
-def _describe(config: Config, model: CausalLMPipe, layout: Layout) -> dict[str, Any]:
-    """Say what is about to be loaded, and return the same facts for the run folder."""
-    trainable = sum(parameter.numel() for parameter in set(model.trainable.parameters.values()))
-    logger.info("Loading %s; %s parameters train.", describe_load(model, layout), f"{trainable:,}")
-    logger.info("Checked against the stock model, and in use: %s.", model.paths_in_use)
-    if config.activation_checkpointing == "auto":
-        logger.info("Recomputing %s of those layers.", " + ".join(map(str, layout.recomputed_layers)))
-    return {
-        **asdict(layout),
-        "pipeline_stages": layout.stages,
-        "model_revision": config.revision,
-        "model_weight_dtype": name_of_dtype(model.dtype),
-        "attention": model.attention_name,
-        "packs_rows": model.packs_rows,
-        "trainable_parameters": trainable,
-    }

@@ -26,11 +26,13 @@ class MemoryWatch:
         self._config, self._stage, self._forecasts, self._device, self._ranks = config, stage, forecasts, device, ranks
         # A CPU tells only the process's peak, most of which is the libraries.
         self._before = 0 if device.type == "cuda" else peak_memory_bytes(device)
+        self._has_compared = False
 
-    def compare(self, has_optimizer_state: bool) -> None:
-        """Collective, after the first step that this process runs."""
-        if not self._forecasts:
+    def compare_once(self, has_optimizer_state: bool) -> None:
+        """Collective. It speaks after the first step that this process runs."""
+        if self._has_compared or not self._forecasts:
             return
+        self._has_compared = True
         measured = self._ranks.gather((self._stage, peak_memory_bytes(self._device) - self._before))
         meaning = "of tensors" if self._device.type == "cuda" else "as the growth of the whole process"
         lines = [f"Peak memory so far, predicted of tensors and measured {meaning}:"]
@@ -68,6 +70,8 @@ class MemoryWatch:
         if config.batch_size_tokens or config.micro_batch_size_per_gpu > 1:
             changes.append(f"lower {'batch_size_tokens' if config.batch_size_tokens else 'micro_batch_size_per_gpu'}")
         changes.append("lower sequence_len")
+        if config.sweep:
+            changes.append("sweep fewer variants at a time")
         if not config.full_fine_tune and config.zero_stage < 3 and not config.is_quantized:
             changes.append("set load_in_4bit = true")
         lines = [f"Stage {self._stage} (rank {self._ranks.rank}) ran out of memory."]

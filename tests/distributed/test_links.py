@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lorapipe.distributed.links import BEFORE_TRAINING, LinkCheck, check_links, partners
-from lorapipe.trainer import build
+from lorapipe.trainer import model_setup
 from tests.distributed.faults import spoil_link_from_2_to_1
 from tests.distributed.forked import ForkedRanks
 from tests.support.oracle import make_rows
@@ -20,7 +20,7 @@ from tests.support.runs import train, write_rows
 def spoil_link(how):
     spoil_link_from_2_to_1(how)
     if how == "hangs":
-        build.BEFORE_TRAINING = replace(BEFORE_TRAINING, seconds=4)
+        model_setup.BEFORE_TRAINING = replace(BEFORE_TRAINING, seconds=4)
 
 
 @pytest.mark.parametrize("how", ["hangs", "delivers wrong values"])

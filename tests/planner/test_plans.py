@@ -7,7 +7,6 @@ from lorapipe.errors import UserError
 from lorapipe.planner import Device, Hardware
 from lorapipe.planner.dry_model import META, DryModel
 from lorapipe.planner.hardware import GIB
-from lorapipe.planner.remedies import changed
 from lorapipe.planner.workload import BatchShape
 from tests.planner.conftest import WIDE
 from tests.planner.models import dataset_of, save_shape
@@ -22,7 +21,7 @@ PIPELINE = {"pipeline_stages": 2, "gradient_accumulation_steps": 8, "pipeline_sc
 
 def on_gpus(planner, config, sizes, **keys):
     planner.hardware = Hardware(tuple(Device(size * GIB) for size in sizes))
-    return planner.plan(changed(config, keys))
+    return planner.plan(config.with_keys(keys))
 
 
 def test_the_split_respects_each_gpu_and_counts_a_large_head(planner_for, wide):
@@ -55,7 +54,7 @@ def test_a_trained_embedding_takes_room_on_the_first_gpu(planner_for, wide):
 def test_replicas_are_planned_for_their_smallest_gpu(planner_for, wide):
     planner, config = planner_for([24, 16, 24, 24], wide, **PIPELINE)
     for column_major, sizes in (False, [16, 24]), (True, [24, 16]):
-        plan = planner.plan(changed(config, {"use_column_major_topology": column_major}))
+        plan = planner.plan(config.with_keys({"use_column_major_topology": column_major}))
         assert [device.memory / GIB for device in plan.costs.devices] == sizes
 
 
@@ -82,7 +81,7 @@ def test_auto_takes_the_fewest_stages_that_fit(planner_for, wide):
 def test_auto_takes_dualpipev_where_it_is_faster_and_fits(planner_for, wide, llama):
     keys = {"pipeline_stages": 4, "gradient_accumulation_steps": 8, "lengths": [2048] * 8, "trained_share": 0.1}
     planner, config = planner_for([80] * 4, wide, **keys)
-    folded, straight = planner.plan(config), planner.plan(changed(config, {"pipeline_schedule": "1f1b"}))
+    folded, straight = planner.plan(config), planner.plan(config.with_keys({"pipeline_schedule": "1f1b"}))
     assert (folded.layout.schedule, len(folded.split), sum(folded.split)) == ("dualpipev", 8, 16)
     assert folded.step_seconds < 0.95 * straight.step_seconds
     assert folded.loads[0].memory.head >= TABLE
@@ -93,7 +92,7 @@ def test_auto_takes_dualpipev_where_it_is_faster_and_fits(planner_for, wide, lla
     )
     planner.hardware = Hardware((Device(80 * GIB),) * 4)
     for other in {"gradient_accumulation_steps": 7}, {"stage_layers": (4, 4, 4, 4)}:
-        assert planner.plan(changed(config, other)).layout.schedule == "1f1b"
+        assert planner.plan(config.with_keys(other)).layout.schedule == "1f1b"
     planner, config = planner_for([80] * 2, llama, pipeline_stages=2, gradient_accumulation_steps=4)
     assert planner.plan(config).layout.schedule == "1f1b"
 
@@ -176,3 +175,28 @@ def test_unusual_layers_can_be_planned(family, planner_for, tmp_path):
     planner, config = planner_for([24], model, lengths=[9, 30], micro_batch_size_per_gpu=2)
     memory = planner.plan(config).loads[0].memory
     assert min(memory.weights, memory.adapters, memory.activations) > 0
+
+
+def test_a_sweep_holds_each_variants_adapter_over_one_model_and_idles_less(planner_for, wide):
+    keys = PIPELINE | {"stage_layers": [9, 7], "gradient_accumulation_steps": 2}
+    planner, config = planner_for([24, 24], wide, sweep={"lora_rank": [8, 32], "warmup_steps": [0, 5]}, **keys)
+    sweep = planner.plan(config)
+    small, large = (planner.plan(config.with_keys({"sweep": None, "lora_rank": rank})) for rank in (8, 32))
+    for loads in zip(sweep.loads, small.loads, large.loads, strict=True):
+        together, *alone = (load.memory for load in loads)
+        assert together.weights == alone[0].weights
+        assert together.adapters == 2 * sum(each.adapters for each in alone)
+        assert together.optimizer == 2 * sum(each.optimizer for each in alone)
+    assert sum(sweep.simulation.idle_shares) < 0.6 * sum(large.simulation.idle_shares)
+
+
+def test_the_plan_says_how_many_variants_fit(write, plan_json, wide):
+    def plan_of(count):
+        sweep = {"warmup_steps": list(range(count))}
+        return plan_json(write(wide, lora_rank=64, activation_checkpointing=True, sweep=sweep, **PIPELINE), "24,24")
+
+    room = plan_of(2)["variants_that_fit"]
+    assert 2 < room < 32
+    at_limit, beyond = plan_of(room), plan_of(room + 1)
+    assert (at_limit["fits"], at_limit["variants"], at_limit["variants_that_fit"]) == (True, room, room)
+    assert (beyond["fits"], beyond["variants_that_fit"]) == (False, room)

@@ -9,7 +9,6 @@ import pytest
 from lorapipe.planner import Device, Hardware, Plan
 from lorapipe.planner.hardware import GIB
 from lorapipe.planner.partition import balance, improve
-from lorapipe.planner.remedies import changed
 
 
 def all_splits(layers, stages):
@@ -44,7 +43,7 @@ def test_the_planner_finds_the_optimum_of_real_layers_on_unequal_gpus(planner_fo
         stages = draw.randint(2, 3)
         planner.hardware = Hardware(tuple(Device(draw.uniform(5, 20) * GIB) for _ in range(stages)))
         keys = {"pipeline_stages": stages, "activation_checkpointing": draw.choice([False, True, "auto", "cpu"])}
-        plan = planner.plan(changed(config, keys))
+        plan = planner.plan(config.with_keys(keys))
 
         def slowest(plan):
             return max(sum(passes) for (passes,) in plan.pass_seconds)

@@ -11,12 +11,14 @@ import torch
 from safetensors.torch import load_file
 
 from lorapipe.config import Config, ConfigSource
+from lorapipe.config.variants import variants_of
 from lorapipe.core.batch import Position, Step
 from lorapipe.core.state import NOT_FINITE, Metrics, ParameterState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.reporting import Summary
 from lorapipe.saver import Saver, check_resume, find_resume
 from lorapipe.trainer import Run, train
+from lorapipe.trainer.step import PreparedStep
 
 NAMES = [f"layers.{index}.weight" for index in range(3)]
 STEPS_PER_EPOCH = 4
@@ -88,6 +90,22 @@ class FakeLoader:
                 raise KilledError
 
 
+class FakeTrainStep:
+    """It is its own engine, and leaves all to `take_step(step)`, which returns the metrics."""
+
+    def __init__(self, take_step):
+        self.take_step, self.engine = take_step, self
+
+    def prepare(self, step, detailed):
+        return PreparedStep(self, step, detailed, [], None, 0.0, None)
+
+    def train_together(self, work):
+        return [None]
+
+    def measure(self, prepared, *_):
+        return self.take_step(prepared.step)
+
+
 @dataclass
 class FakeEvaluator:
     losses: dict[int, float]
@@ -152,9 +170,9 @@ def run(
     resume = find_resume(config, ranks)
     resume = resume and check_resume(resume, config, ranks, **identity)
     model = FakeModel(ranks, not config.full_fine_tune, names)
-    steps, summary = [], None
+    steps, summary, loader = [], None, FakeLoader(config, killed_after)
 
-    def train_step(step, detailed):
+    def take_step(step):
         if step.number not in bad_steps:
             model.update(config.peak_lr)
         steps.append(step.number)
@@ -167,6 +185,8 @@ def run(
             config,
             ranks,
             source=ConfigSource(Path("run.toml"), f"# epochs = {config.epochs}\n", overrides),
+            variant=variants_of(config)[0],
+            total_steps=loader.last,
             state=model,
             model=model,
             tokenizer=FakeTokenizer(),
@@ -181,8 +201,8 @@ def run(
     ):
         reporter = MagicMock(**{"__exit__.return_value": False})
         context, memory = SimpleNamespace(watching=nullcontext), MagicMock(explaining=nullcontext)
-        loader, evaluator = FakeLoader(config, killed_after), FakeEvaluator(evals or {})
-        summary = train(Run(config, context, loader, train_step, evaluator, saver, reporter, memory))
+        parts = Run(config, loader, FakeTrainStep(take_step), FakeEvaluator(evals or {}), saver, reporter)
+        (summary,) = train([parts], context, memory)
     return Outcome(saver.folder, model, steps, summary)
 
 

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import pytest
 
-from lorapipe.config.schema.table import OnResume, Table
+from lorapipe.config.schema.table import Table
+from lorapipe.core.key_marks import OnResume
 from lorapipe.errors import UserError
 from lorapipe.saver.resume_policy import _policies, compare, settings
 from tests.saver.fakes import make_config, resume, run, snapshot

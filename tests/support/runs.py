@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -44,6 +44,7 @@ class Run:
     statuses: list[int]
     outputs: list[str]
     """What each rank printed."""
+    variant: str = ""
 
     @property
     def output(self):
@@ -51,7 +52,13 @@ class Run:
 
     @property
     def folder(self):
-        return max(path for path in self.output_dir.iterdir() if path.is_dir())
+        return max(path for path in self.output_dir.iterdir() if path.is_dir() and path.name.endswith(self.variant))
+
+    @property
+    def variants(self):
+        """Of a sweep, by name."""
+        names = sorted({path.name.split("_", 2)[2] for path in self.output_dir.iterdir()})
+        return {name: replace(self, variant=f"_{name}") for name in names}
 
     @property
     def metrics(self):

@@ -7,7 +7,7 @@ import pytest
 from lorapipe.core.capabilities import Capabilities
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.planner import Device, Hardware
-from lorapipe.trainer.build import _as_begun
+from lorapipe.trainer.model_setup import _as_begun
 from tests.support.families import save_family
 from tests.support.in_process import make_config
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lorapipe.engine.pipeline.updater import Updater
+from lorapipe.trainer import run as loop
 from lorapipe.trainer.step import TrainStep
 from tests.support.oracle import make_rows
 from tests.support.runs import train, write_rows
@@ -72,7 +73,7 @@ def before(patch, owner, name, action):
 
 def record_steps(folder):
     """Each step replaces the file, so the last one stays, in which nothing is set up any more."""
-    take_step = TrainStep.__call__
+    take_step = loop.take_steps
 
     def recorded(*args, **kwargs):
         with pytest.MonkeyPatch.context() as patch, Recorder() as recorder:
@@ -85,7 +86,7 @@ def record_steps(folder):
         (folder / f"waits{os.environ['RANK']}.json").write_text(json.dumps(found))
         return metrics
 
-    TrainStep.__call__ = recorded
+    loop.take_steps = recorded
 
 
 def config_for(folder, model, **keys):
@@ -119,7 +120,7 @@ def test_stages_and_replicas_add_no_reads(schedule, ranks, llama, tmp_path):
 
 def forbid_waits_before_the_norm():
     """From the second step on, since the first one compiles and sets up."""
-    take_step, take_norm = TrainStep.__call__, Updater._norm
+    take_step, take_norm = TrainStep.prepare, Updater._norm
 
     def forbidding(self, step, **kwargs):
         torch.cuda.set_sync_debug_mode("error" if step.number > 1 else "default")
@@ -131,7 +132,7 @@ def forbid_waits_before_the_norm():
         torch.cuda.set_sync_debug_mode("default")
         return norm
 
-    TrainStep.__call__, Updater._norm = forbidding, allowing
+    TrainStep.prepare, Updater._norm = forbidding, allowing
 
 
 @pytest.mark.gpu

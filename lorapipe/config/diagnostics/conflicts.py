@@ -7,6 +7,7 @@ from itertools import chain
 
 from lorapipe.config.findings import Findings, listed, show
 from lorapipe.config.schema import Config
+from lorapipe.config.variants import variants_of
 from lorapipe.objectives import RowKind
 
 Conflicts = Iterator[tuple[str, ...]]
@@ -14,13 +15,24 @@ Conflicts = Iterator[tuple[str, ...]]
 
 
 def check_conflicts(config: Config, world_size: int | None, findings: Findings) -> None:
+    own = (_conflicts(variant.config, world_size) for variant in variants_of(config))
+    for message, *keys in chain(_sweep(config), *own):
+        findings.mistake(message, *keys)
+
+
+def _conflicts(config: Config, world_size: int | None) -> Conflicts:
     checks = [_layout(config, world_size), _quantization(config), _datasets(config)]
     if config.trains:
         checks += [_unavailable(config), _zero(config), _trainable(config), _targets(config)]
         checks += [_global_batch(config, world_size), _recipe(config)]
-    checks.append(_sampling_objective(config))
-    for message, *keys in chain(*checks, _generating(config)):
-        findings.mistake(message, *keys)
+    return chain(*checks, _sampling_objective(config), _generating(config))
+
+
+def _sweep(config: Config) -> Conflicts:
+    if config.sweep and config.full_fine_tune:
+        yield "[sweep] trains adapters over one frozen model, so it cannot be used with full_fine_tune.", "sweep"
+    if config.sweep and config.zero_stage >= 2:
+        yield f"[sweep] cannot be used with zero_stage = {config.zero_stage}. Use 1, or pipeline_stages.", "zero_stage"
 
 
 def _generating(config: Config) -> Conflicts:

@@ -92,6 +92,10 @@ def _recipe(config: Config) -> Unused:
     for scheduler, key in ("polynomial", "lr_polynomial_power"), ("step", "lr_step_factor"):
         if config.lr_scheduler != scheduler:
             yield f"unless lr_scheduler = '{scheduler}'", [key]
+    if not config.early_stopping_patience:
+        yield "without early_stopping_patience", ["early_stopping_min_delta"]
+    elif not config.eval_steps:
+        yield "without eval_steps", ["early_stopping_patience"]
     if config.optimizer.type != "adamw_kahan":
         yield "unless optimizer.type = 'adamw_kahan'", ["optimizer.kahan_sum"]
     if not config.optimizer.use_loraplus:
@@ -131,5 +135,5 @@ def _data(config: Config) -> Unused:
         timing = ("eval_steps", "eval_before_first_step", "eval_after_last_step") if config.sample_prompts else ()
         yield (
             "without an eval set: give a dataset an eval_size, or add [[eval_datasets]]",
-            [key for key in Config.model_fields if key.startswith("eval_") and key not in timing],
+            [key for key in Config.model_fields if key.startswith(("eval_", "early_stopping_")) and key not in timing],
         )

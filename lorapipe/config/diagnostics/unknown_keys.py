@@ -54,7 +54,7 @@ _OTHER_NAMES = {
 
 def report_unknown_key(table: str, name: str, findings: Findings) -> None:
     key = dotted(table, name)
-    meant = _meant(table, name)
+    meant = likeliest_key(table, name)
     if meant is None:
         findings.reject(key, f"unknown key {key}. docs/config.md lists the keys.")
         return
@@ -71,8 +71,8 @@ def report_unknown_key(table: str, name: str, findings: Findings) -> None:
         findings.unreadable.add(right_key)
 
 
-def _meant(table: str, name: str) -> str | None:
-    """The likeliest key. One in the same table beats one that is as like elsewhere."""
+def likeliest_key(table: str, name: str) -> str | None:
+    """One in the same table beats one that is as like elsewhere."""
     tables = dict(config_type().tables())
     own = next(other for other in tables if re.fullmatch(_pattern(other), table))
     word = name.lower().replace("-", "_")

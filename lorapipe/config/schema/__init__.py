@@ -13,6 +13,7 @@ from lorapipe.config.schema.recipe import LossKeys, RecipeKeys
 from lorapipe.config.schema.reporting import ReportingKeys
 from lorapipe.config.schema.sampling import SamplingKeys
 from lorapipe.config.schema.saving import SavingKeys
+from lorapipe.config.schema.sweep import SweepKeys
 from lorapipe.objectives import Objective
 from lorapipe.objectives.online_dpo import OnlineDPO
 from lorapipe.objectives.sft import SFT
@@ -30,6 +31,7 @@ class Config(
     ReportingKeys,
     SamplingKeys,
     SavingKeys,
+    SweepKeys,
 ):
     """A lorapipe run."""
 

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from lorapipe.config.schema.table import OnResume, Table
+from lorapipe.config.schema.table import Table
+from lorapipe.core.key_marks import OnResume
 from lorapipe.errors import did_you_mean
 
 DatasetType = Literal["textfile", "doclist", "pretokenized", "chat", "axolotl", "preference", "megatron"]

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from lorapipe.config.schema.table import OnResume, Table
+from lorapipe.config.schema.table import Table
+from lorapipe.core.key_marks import OnResume
 
 
 class LayoutKeys(Table):

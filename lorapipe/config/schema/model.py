@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lorapipe.config.schema.table import DtypeName, OnResume, Table
+from lorapipe.config.schema.table import DtypeName, Table
+from lorapipe.core.key_marks import SWEEPABLE, OnResume
 
 StorageDtypeName = Literal["uint8", "int8", "float16", "bfloat16", "float32"]
 
@@ -140,13 +141,13 @@ class ModelKeys(Table):
 class TrainableKeys(Table):
     """What trains"""
 
-    lora_rank: Annotated[PositiveInt, OnResume.FIXED] = 16
+    lora_rank: Annotated[PositiveInt, OnResume.FIXED, SWEEPABLE] = 16
     """The rank of each adapter."""
-    expert_lora_rank: Annotated[NonNegativeInt | None, OnResume.FIXED] = None
+    expert_lora_rank: Annotated[NonNegativeInt | None, OnResume.FIXED, SWEEPABLE] = None
     """The rank of the experts' adapters, at the same scale. 0 leaves the experts without. Default: `lora_rank`."""
-    lora_alpha: Annotated[PositiveFloat | None, OnResume.FIXED] = None
+    lora_alpha: Annotated[PositiveFloat | None, OnResume.FIXED, SWEEPABLE] = None
     """Adapters are scaled by this over the rank. Default: the rank."""
-    lora_dropout: Annotated[float, OnResume.RECIPE] = Field(default=0.0, ge=0, lt=1)
+    lora_dropout: Annotated[float, OnResume.RECIPE, SWEEPABLE] = Field(default=0.0, ge=0, lt=1)
     """Dropout on each adapter's input."""
     lora_weight_dtype: Annotated[DtypeName, OnResume.OPTIMIZER] = "float32"
     """The dtype of the adapters and their optimizer state."""
@@ -162,7 +163,7 @@ class TrainableKeys(Table):
     """Scale by alpha over the square root of the rank."""
     modules_to_save: Annotated[tuple[str, ...], OnResume.FIXED] = ()
     """Modules to train whole beside the adapters, such as `embed_tokens` and `lm_head`."""
-    scale_weight_norms: Annotated[PositiveFloat | None, OnResume.RECIPE] = None
+    scale_weight_norms: Annotated[PositiveFloat | None, OnResume.RECIPE, SWEEPABLE] = None
     """After each step, cap the norm of each adapter's scaled B·A at this."""
     full_fine_tune: Annotated[bool, OnResume.FIXED] = False
     """Train the model's own weights instead of adapters."""

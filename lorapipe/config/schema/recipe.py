@@ -2,15 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from lorapipe.config.schema.rl import Rl
-from lorapipe.config.schema.table import OnResume, Table
+from lorapipe.config.schema.table import Table
+from lorapipe.core.key_marks import SWEEPABLE, OnResume
 
 OptimizerName = Annotated[
     Literal["adamw", "adamw_kahan", "adamw8bit", "paged_adamw", "paged_adamw8bit"],
     BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
 ]
+# A whole number stays an int, as the digests of stored runs have it.
+Epochs = Annotated[PositiveFloat, AfterValidator(lambda epochs: epochs if epochs % 1 else int(epochs))]
 SchedulerName = Literal[
     "constant", "none", "constant_with_warmup", "cosine", "linear", "polynomial", "cosine_with_restarts", "step", "wsd"
 ]
@@ -47,27 +50,31 @@ class RecipeKeys(Table):
 
     seed: Annotated[int, OnResume.FIXED] = 42
     """Seeds the adapters, the order of the data and dropout."""
-    epochs: Annotated[PositiveInt | None, OnResume.RECIPE] = None
-    """Passes over the data. Default: one, or as many as `max_steps` takes."""
+    epochs: Annotated[Epochs | None, OnResume.RECIPE] = None
+    """Passes over the data, which may be a fraction. Default: one, or as many as `max_steps` takes."""
     max_steps: Annotated[PositiveInt | None, OnResume.RECIPE] = None
     """Stop after this many steps, if the epochs have not ended first."""
-    gradient_clipping: Annotated[NonNegativeFloat, OnResume.RECIPE] = 1.0
+    early_stopping_patience: Annotated[PositiveInt | None, OnResume.RECIPE] = None
+    """End the run after so many evals in a row without a new best loss."""
+    early_stopping_min_delta: Annotated[NonNegativeFloat, OnResume.RECIPE] = 0
+    """By how much the eval loss must fall to count as a new best for `early_stopping_patience`."""
+    gradient_clipping: Annotated[NonNegativeFloat, OnResume.RECIPE, SWEEPABLE] = 1.0
     """The cap on the whole model's gradient norm; 0 is off."""
-    lr_scheduler: Annotated[SchedulerName, OnResume.RECIPE] = "constant"
+    lr_scheduler: Annotated[SchedulerName, OnResume.RECIPE, SWEEPABLE] = "constant"
     """What the rate does after the warm-up."""
-    warmup_steps: Annotated[NonNegativeFloat, OnResume.RECIPE] = 0
+    warmup_steps: Annotated[NonNegativeFloat, OnResume.RECIPE, SWEEPABLE] = 0
     """Steps over which the rate rises to its peak; below 1, that share of an epoch."""
-    warmup_ratio: Annotated[float | None, OnResume.RECIPE] = Field(default=None, ge=0, le=1)
+    warmup_ratio: Annotated[float | None, OnResume.RECIPE, SWEEPABLE] = Field(default=None, ge=0, le=1)
     """The warm-up as a share of the whole run."""
-    lr_decay_steps: Annotated[PositiveInt | None, OnResume.RECIPE] = None
+    lr_decay_steps: Annotated[PositiveInt | None, OnResume.RECIPE, SWEEPABLE] = None
     """The length of the decay, of each cycle with `cosine_with_restarts`, or of each stair with `step`."""
-    lr_polynomial_power: Annotated[PositiveFloat, OnResume.RECIPE] = 1
+    lr_polynomial_power: Annotated[PositiveFloat, OnResume.RECIPE, SWEEPABLE] = 1
     """The exponent of the `polynomial` schedule."""
-    lr_step_factor: Annotated[float, OnResume.RECIPE] = Field(default=0.1, gt=0, le=1)
+    lr_step_factor: Annotated[float, OnResume.RECIPE, SWEEPABLE] = Field(default=0.1, gt=0, le=1)
     """What each stair of the `step` schedule multiplies the rate by."""
-    force_constant_lr: Annotated[NonNegativeFloat | None, OnResume.RECIPE] = None
+    force_constant_lr: Annotated[NonNegativeFloat | None, OnResume.RECIPE, SWEEPABLE] = None
     """Use this rate on every step, whatever the schedule says."""
-    optimizer: OptimizerTable = OptimizerTable()
+    optimizer: Annotated[OptimizerTable, SWEEPABLE] = OptimizerTable()
     """The optimizer and its rate."""
 
 
@@ -78,9 +85,9 @@ class LossKeys(Table):
     """Over the step's trained tokens, or its pairs."""
     loss_type: Annotated[LossName, OnResume.OBJECTIVE] = "cross_entropy_loss"
     """The loss on each trained token."""
-    focal_loss_gamma: Annotated[NonNegativeFloat | None, OnResume.OBJECTIVE] = None
+    focal_loss_gamma: Annotated[NonNegativeFloat | None, OnResume.OBJECTIVE, SWEEPABLE] = None
     """The exponent of every `loss_type` but the plain one."""
-    load_balancing_loss_coef: Annotated[NonNegativeFloat, OnResume.OBJECTIVE] = 0
+    load_balancing_loss_coef: Annotated[NonNegativeFloat, OnResume.OBJECTIVE, SWEEPABLE] = 0
     """The weight of the routers' load-balancing loss in a mixture of experts."""
     rl: Rl | None = None
     """Train with another objective than the supervised one, such as DPO on preference pairs."""

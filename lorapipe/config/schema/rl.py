@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, GetJsonSchemaHandler, ModelWrapValidatorHandler, create_model, model_validator
 
-from lorapipe.config.schema.table import OnResume, Table
+from lorapipe.config.schema.table import Table
+from lorapipe.core.key_marks import OnResume
 from lorapipe.objectives import OBJECTIVES, Objective
 
 
@@ -41,6 +42,12 @@ class Rl(Table):
     @classmethod
     def __get_pydantic_json_schema__(cls, _: Any, handler: GetJsonSchemaHandler, /) -> dict[str, Any]:
         return handler(_table_of(tuple(OBJECTIVES.values()), None).__pydantic_core_schema__)
+
+
+def policy_of_rl_key(name: str) -> OnResume:
+    """Unless its annotation says otherwise, an objective's key changes the eval loss and the steps to come."""
+    keys = (kind.model_fields[name] for kind in OBJECTIVES.values() if name in kind.model_fields)
+    return next((mark for key in keys for mark in key.metadata if isinstance(mark, OnResume)), OnResume.OBJECTIVE)
 
 
 @cache

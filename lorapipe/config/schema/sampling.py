@@ -5,7 +5,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lorapipe.config.schema.data import Columns
-from lorapipe.config.schema.table import OnResume, Table
+from lorapipe.config.schema.table import Table
+from lorapipe.core.key_marks import OnResume
 
 NOT_DECIDING = ("batch_size", "cache_gib")
 """The keys that change no token."""

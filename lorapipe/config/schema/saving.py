@@ -5,8 +5,9 @@ from typing import Annotated
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
-from lorapipe.config.schema.table import DtypeName, OnResume, Table
+from lorapipe.config.schema.table import DtypeName, Table
 from lorapipe.core.hub_ids import is_hub_id
+from lorapipe.core.key_marks import OnResume
 
 
 class Hub(Table):

@@ -1,34 +1,10 @@
 """The base of every table in the config file."""
 
-from enum import Enum, auto
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
 DtypeName = Literal["float32", "bfloat16", "float16"]
-
-
-class OnResume(Enum):
-    """What a change to a key means for a run that resumes. Each key names one in its annotation."""
-
-    FREE = auto()
-    """Changes where and how the run is computed, watched or saved, and not what it learns."""
-    EVAL = auto()
-    """Changes what the eval loss measures, so the best loss starts afresh."""
-    RECIPE = auto()
-    """Changes the steps to come."""
-    OBJECTIVE = auto()
-    """Changes both the eval loss and the steps to come."""
-    OPTIMIZER = auto()
-    """Changes the form of the optimizer's state, so it needs `load_optimizer_states = false`."""
-    PLAN = auto()
-    """Changes an epoch's list of micro-batches, so it may change only between epochs."""
-    DATA = auto()
-    """May change as long as the rows come out the same, as when a file has moved."""
-    WEIGHTS = auto()
-    """May change as long as the weights that it points to are the same."""
-    FIXED = auto()
-    """Changes what the saved weights mean."""
 
 
 class Table(BaseModel):
@@ -37,3 +13,11 @@ class Table(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
     )
+
+    def with_keys(self, keys: dict[str, Any]) -> Self:
+        """A copy with some dotted keys set. Their values are not checked."""
+        table = self
+        for key, value in keys.items():
+            name, _, rest = key.partition(".")
+            table = table.model_copy(update={name: getattr(table, name).with_keys({rest: value}) if rest else value})
+        return table

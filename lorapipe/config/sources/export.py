@@ -7,6 +7,7 @@ from typing import Any
 from lorapipe.config.schema.data import BatchKeys, DataKeys, DatasetEntry
 from lorapipe.config.schema.model import ContextKeys, ModelKeys
 from lorapipe.config.schema.recipe import LossKeys
+from lorapipe.core.run_files import PROGRESS, RESOLVED_CONFIG
 from lorapipe.errors import UserError
 
 _FROM_THE_RUN = {
@@ -27,7 +28,7 @@ def has_tokenizer(folder: Path) -> bool:
 def check_export(folder: Path) -> None:
     if is_adapter(folder) or (folder / "config.json").is_file():
         return
-    if (folder / "progress.json").is_file():
+    if (folder / PROGRESS).is_file():
         raise UserError(f"{folder} is a checkpoint, which serves only to resume from. Name one of the run's exports.")
     inside = [*folder.glob("[!.]*/adapter_config.json"), *folder.glob("*/final/adapter_config.json")]
     hint = f" These are: {', '.join(sorted(str(path.parent) for path in inside))}." if inside else ""
@@ -36,7 +37,7 @@ def check_export(folder: Path) -> None:
 
 def values_of_export(folder: Path) -> dict[str, Any]:
     """Those of its run, while it lies in the run's folder. Otherwise the few that it holds itself."""
-    run = _read(folder.resolve().parent / "resolved_config.json") if (folder / "lorapipe.json").is_file() else {}
+    run = _read(folder.resolve().parent / RESOLVED_CONFIG) if (folder / "lorapipe.json").is_file() else {}
     recorded, resolved = run.get("config", {}), run.get("resolved", {})
     values = without_none({key: value for key, value in recorded.items() if key in _FROM_THE_RUN})
     for entry in (*values.get("datasets", ()), *values.get("eval_datasets", ())):

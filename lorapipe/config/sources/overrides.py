@@ -93,6 +93,9 @@ def _names(key: str) -> list[str]:
 
 
 def _type_of(names: list[str]) -> KeyType | None:
+    if names[0] == "sweep" and names[1:]:
+        swept = _type_of(names[1:])
+        return KeyType({"type": "array", "items": swept.schema}) if swept and not swept.keys else swept
     key_type: KeyType | None = config_type()
     for name in names:
         key_type = key_type and key_type.child(name)

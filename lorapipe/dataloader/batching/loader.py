@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
@@ -40,7 +41,8 @@ class PipelineDataLoader:
         sharing = _sharing(rows) if share_prefixes or config.share_prefixes else None
         self._sampler = BatchSampler(rows.lengths, self.budget, sharing)
         self._seed, self._max_steps = config.seed, config.max_steps
-        self._epochs = config.epochs or (None if config.max_steps else 1)
+        # From its digits, since the float 1.1 is a little more than eleven tenths.
+        self._epochs = Fraction(str(config.epochs or 1)) if config.epochs or not config.max_steps else None
         self._plans: dict[int | None, BatchPlan] = {}
         self._plan_sizes: dict[int, int] = {}
 
@@ -53,10 +55,10 @@ class PipelineDataLoader:
         last = start.step
         if self._epochs is None:
             return max(last, self._max_steps or 0)
-        for epoch in range(start.epoch, self._epochs):
+        for epoch in range(start.epoch, math.ceil(self._epochs)):
             if self._max_steps and last >= self._max_steps:
                 break
-            last += self._steps_in(max(self._plan_size(epoch) - (start.offset if epoch == start.epoch else 0), 0))
+            last += self._steps_in(max(self._trained_in(epoch) - (start.offset if epoch == start.epoch else 0), 0))
         return max(start.step, min(last, self._max_steps or last))
 
     def steps(self, start: Position = _BEGINNING) -> Iterator[Step]:
@@ -97,7 +99,15 @@ class PipelineDataLoader:
         return int((costs if self.budget.packed else self.rows.lengths).sum()), int(room.sum()), len(plan)
 
     def _is_over(self, position: Position) -> bool:
-        return position.step >= (self._max_steps or math.inf) or position.epoch >= (self._epochs or math.inf)
+        if position.step >= (self._max_steps or math.inf):
+            return True
+        is_in_last_epoch = self._epochs is not None and position.epoch + 1 > self._epochs
+        return is_in_last_epoch and position.offset >= self._trained_in(position.epoch)
+
+    def _trained_in(self, epoch: int) -> int:
+        """Micro-batches. A fraction of an epoch ends with the step that reaches this number."""
+        share = Fraction(1) if self._epochs is None else min(Fraction(1), self._epochs - epoch)
+        return math.ceil(share * self._plan_size(epoch)) if share > 0 else 0
 
     def _slices(self, plan: BatchPlan, start: Position, is_over: Callable[[Position], bool]) -> Iterator[Step]:
         offsets = range(start.offset, len(plan), self.micro_batches_per_step)

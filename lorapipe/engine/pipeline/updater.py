@@ -44,12 +44,16 @@ class Updater:
         self._updated = kept if self._shards_state else parameters
         self.optimizer = optimizers.make_optimizer(self._updated, config)
 
+    def gradients(self) -> list[Tensor]:
+        """Of every parameter. An expert that no token chose still decays, and another replica may have chosen it."""
+        for parameter in self._parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return _gradients(self._parameters)
+
     @torch.no_grad()
     def step(self, lr: float, loss: Tensor | None) -> Update:
-        """The gradients are already averaged over the replicas."""
-        for parameter in self._parameters.values():
-            if parameter.grad is None:  # An expert that no token chose still decays, as it does with replicas.
-                parameter.grad = torch.zeros_like(parameter)
+        """The `gradients` are already averaged over the replicas."""
         for name in self._tied:
             dist.all_reduce(self._parameters[name].grad, group=self._tied_group)
 

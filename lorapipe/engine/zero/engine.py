@@ -6,7 +6,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lorapipe.config import Config
 from lorapipe.core.batch import MicroBatch
@@ -14,7 +14,7 @@ from lorapipe.core.layout import Layout, assign_parameters
 from lorapipe.core.stages import LossFunction, StagedModel
 from lorapipe.core.state import ParameterState
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.engine.base import Engine, Update
+from lorapipe.engine.base import Engine, Update, loading_layers
 from lorapipe.engine.layer_runner import LayerRunner
 from lorapipe.engine.optim import optimizers
 from lorapipe.engine.zero.layers import ZeroModule
@@ -38,13 +38,14 @@ class ZeroEngine(Engine):
         config: Config,
         ranks: Ranks,
         on_progress: Callable[[], None],
-        load_layer: Callable[[int], nn.Module],
     ) -> None:
         super().__init__(model, layout, on_progress)
         self.stage, self.replica, self.replica_group = 0, ranks.rank, None
         self._shards_weights, self._caps_norms = config.zero_stage == 3, bool(config.scale_weight_norms)
         runner = LayerRunner(config, layout, model.first_trainable_layer)
-        self.module = module = ZeroModule(model, load_layer, layout, runner, ranks, shards_weights=self._shards_weights)
+        with loading_layers(model, layout) as (load_layer, self.layers):
+            module = ZeroModule(model, load_layer, layout, runner, ranks, shards_weights=self._shards_weights)
+        self.module = module
         self._parameters = model.trainable_parameters()
         sizes = {name: getattr(p, "ds_numel", p.numel()) for name, p in self._parameters.items()}
         self._own = {name for name, owner in assign_parameters(sizes, layout.replicas).items() if owner == self.replica}
