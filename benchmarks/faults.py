@@ -1,6 +1,6 @@
 """Kill a two-stage run with SIGKILL at seeded moments, resume it each time, and compare it with an uninterrupted run.
 
-    python -m benchmarks.faults [--kills 30] [--seed 0] [--optimizer adamw]
+    python -m benchmarks.faults [--kind sft|dpo|grpo|sweep] [--kills 50] [--seed 0] [--optimizer adamw]
 
 The exit status is 0 only if every export, the last checkpoint and the logged metrics are the same, bit for bit.
 """
@@ -23,6 +23,8 @@ from typing import Any, Literal
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support import rewards
+from tests.support.replies import read_rows
 from tests.support.runs import TIME_LIMIT, Run, start_training, train, write_rows
 from tests.support.tiny import save_tiny_model
 
@@ -74,8 +76,25 @@ def make_config(folder: Path, epochs: int, optimizer: str = "adamw") -> dict[str
     }
 
 
-def draw_moments(count: int, seed: int, steps: int) -> list[Moment]:
-    """In the run's order, from before its first checkpoint to the middle of its final export."""
+def keys_of(kind: str, config: dict[str, Any]) -> dict[str, Any]:
+    """What makes `make_config`'s run one of this kind. It writes the rows again, in the shape that the kind takes."""
+    path = config["datasets"][0]["dataset_path"]
+    rows = [row["input_ids"] for row in read_rows(path)]
+    if kind == "dpo":
+        write_rows(path, [{"input_ids": ids, "rejected_input_ids": ids[:2] + ids[:1:-1] + [7]} for ids in rows])
+        return {"rl": {"method": "dpo"}, "lora_dropout": None}
+    if kind == "grpo":
+        rl = {"method": "grpo", "rewards": [f"{rewards.__file__}:evens"], "num_generations": 3, "grpo_beta": 0.1}
+        return {"rl": rl, "sampling": {"max_new_tokens": 4}, "lora_dropout": None}
+    # Two of these four diverge.
+    return {"sweep": {"lora_rank": [8, 32], "optimizer": {"lr": [2e-3, 1e30]}}} if kind == "sweep" else {}
+
+
+def draw_moments(count: int, seed: int, steps: int, stretch: int = 1) -> list[Moment]:
+    """In the run's order, from before its first checkpoint to the middle of its final export.
+
+    The run's steps and saves take `stretch` times as long as those of plain supervised training.
+    """
     draw = random.Random(seed)
     moments = [Moment("save", 1, delay=draw.randrange(5))]
     kinds: list[tuple[Phase, int, int]]
@@ -83,7 +102,7 @@ def draw_moments(count: int, seed: int, steps: int) -> list[Moment]:
     # The margin leaves room for a kill that comes some steps after its cue.
     for step in sorted(draw.sample(range(2, steps - STEPS_PER_EPOCH), count - 2)):
         phase, rank, limit = draw.choices(kinds, weights=[10, 3, 2, 2, 3])[0]
-        moments.append(Moment(phase, step, draw.randrange(limit), rank, takes_all=draw.random() < 0.7))
+        moments.append(Moment(phase, step, draw.randrange(limit * stretch), rank, takes_all=draw.random() < 0.7))
     return [*moments, Moment("finish", steps, delay=draw.randrange(2, 8))]
 
 
@@ -113,18 +132,18 @@ def _arm(moment: Moment) -> None:
         if is_change and next(changes) == moment.delay:
             die()
 
-    def cued(saver: Saver, *arguments: Any) -> Any:
+    def cued(saver: Saver, *arguments: Any, **options: Any) -> Any:
         nonlocal is_armed
         is_cue = not is_armed and (not arguments or arguments[0].number >= moment.step)
         is_armed |= is_cue
         if is_cue and moment.phase != "step":
             sys.addaudithook(count_change)
-        result = method(saver, *arguments)
+        result = method(saver, *arguments, **options)
         if is_cue and moment.phase == "step":
             threading.Timer(moment.delay / 1000, die).start()
         return result
 
-    name = {"start": "__enter__", "finish": "finish"}.get(moment.phase, "after_step")
+    name = {"start": "__enter__", "finish": "_write_final"}.get(moment.phase, "after_step")
     method = getattr(Saver, name)
     if int(os.environ["RANK"]) == moment.rank:
         setattr(Saver, name, cued)
@@ -161,7 +180,8 @@ def _events(run: Run) -> list[tuple[int, str, float]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--kind", choices=["sft", "dpo", "grpo", "sweep"], default="sft")
+    parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--optimizer", choices=["adamw", "adamw_kahan", "adamw8bit"], default="adamw")
     args = parser.parse_args()
@@ -173,14 +193,21 @@ def main() -> int:
         epochs = args.kills // 3 + 3
         steps = epochs * STEPS_PER_EPOCH
         config = make_config(folder, epochs, args.optimizer)
+        config |= keys_of(args.kind, config)
         expected = train(folder / "uninterrupted", config)
         inside_a_save = 0
-        for number, moment in enumerate(draw_moments(args.kills, args.seed, steps), 1):
+        moments = draw_moments(args.kills, args.seed, steps, stretch=2 if args.kind == "sweep" else 1)
+        for number, moment in enumerate(moments, 1):
             kill_at(moment, folder / "killed", config)
             unfinished = [path.name for path in folder.glob("killed/runs/*/.*") if path.is_dir()]
             inside_a_save += bool(unfinished) and moment.phase != "start"
             print(f"{number:3}  {moment}  left: {' '.join(unfinished) or '-'}", flush=True)
-        found = list(differences(train(folder / "killed", config, RESUME), expected))
+        resumed = train(folder / "killed", config, RESUME)
+        pairs = [(resumed, expected)]
+        if args.kind == "sweep":
+            pairs = list(zip(resumed.variants.values(), expected.variants.values(), strict=True))
+        found = [f"{own.folder.name}: {each}" for own, whole in pairs for each in differences(own, whole)]
+        found += ["a second run folder"] * (len(list(resumed.output_dir.iterdir())) != len(pairs))
 
     print(f"{args.kills} kills in {steps} steps; {inside_a_save} left a folder half written or half pruned.")
     print("DIFFERENT from the uninterrupted run:" if found else "Bit-identical to the uninterrupted run.")

@@ -28,9 +28,7 @@ def measure(folder: Path, runs: int) -> None:
     sweep = Lorapipe("sweep", {"sweep": {"lora_rank": RANKS, "optimizer": {"lr": RATES}}}, ranks=2)
     solos = [replace(sweep, settings={"lora_rank": rank, "optimizer.lr": rate}) for rank in RANKS for rate in RATES]
 
-    print(
-        "| Repetition | Solo runs, s | Sweep, s | Speed | Smallest solo, GiB | Sweep, GiB | Memory | Idle: solo, sweep |"
-    )
+    print("| Run | Solo runs, s | Sweep, s | Speed | Smallest solo, GiB | Sweep, GiB | Memory | Idle: solo, sweep |")
     print("|---" * 8 + "|")
     speeds, memories = [], []
     for number in range(1, runs + 1):

@@ -1,4 +1,4 @@
-"""Each example is valid, fits the GPUs that it names, and the three jobs run at toy size."""
+"""Each example is valid, fits the GPUs that it names, and the main jobs run at toy size."""
 
 import json
 import struct
@@ -32,11 +32,12 @@ SHAPES = {
 }
 
 
+ON_GPUS = [name for name in EXAMPLES if name != "sweep"]
 SLOW_TO_PLAN = ("qwen4_moe", "hqq", "unequal_gpus", "simpo", "kto", "online_dpo")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_PLAN)) for name in EXAMPLES]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_PLAN)) for name in ON_GPUS]
 )
 def test_an_example_fits_its_gpus_with_every_row_at_full_length(name, tmp_path, capsys):
     example = EXAMPLES[name]
@@ -81,6 +82,12 @@ def chats(tmp_path):
 def test_the_qlora_job(llama, chats, tmp_path):
     run = at_toy_size("qlora_70b", tmp_path, llama, chats, batch_size_tokens=64, gradient_accumulation_steps=4)
     assert any(tensor.any() for name, tensor in run.tensors().items() if "lora_B" in name)
+
+
+def test_the_sweep(llama, chats, tmp_path):
+    run = at_toy_size("sweep", tmp_path, llama, chats, eval_datasets=None)
+    assert len(run.variants) == 6
+    assert "The winner is" in run.output
 
 
 def test_the_supervised_job(llama, chats, tmp_path):

@@ -70,7 +70,7 @@ def test_a_misplaced_key_does_not_hide_a_mistake_in_the_right_one(mistakes):
         ("rejected_sampling_max_new_tokens = 0", "rejected_sampling_max_new_tokens = 0 must be"),
         ("[sampling]\ntop_p = 0", "sampling.top_p = 0 must be"),
         ("sample_prompts = 'Why?'", "questions go in a list"),
-        ("epochs = true", "epochs = true must be a whole number above 0."),
+        ("epochs = true", "epochs = true must be a number above 0."),
         ("zero_stage = true", "must be 0, 1, 2 or 3."),
         ("stage_layers = [true]", "stage_layers = [true] must be a list of whole numbers of at least 0."),
         ("lora_rank = 1.5", "must be a whole number above 0."),

@@ -145,7 +145,10 @@ def test_steps_are_slices_of_one_list_and_resume_anywhere(loader_for, keys):
 
 @pytest.mark.parametrize(
     ("keys", "last"),
-    [({}, 3), ({"max_steps": 7}, 7), ({"max_steps": 7, "epochs": 2}, 6), ({"max_steps": 2, "epochs": 2}, 2)],
+    [
+        *[({}, 3), ({"max_steps": 7}, 7), ({"max_steps": 7, "epochs": 2}, 6), ({"max_steps": 2, "epochs": 2}, 2)],
+        *[({"epochs": epochs}, last) for epochs, last in {1e-9: 1, 0.34: 1, 0.35: 2, 0.99: 3, 1.5: 5, 2.0: 6}.items()],
+    ],
 )
 def test_the_length_of_a_run(loader_for, keys, last):
     loader = loader_for(ROWS, 8, **keys)
@@ -153,6 +156,17 @@ def test_the_length_of_a_run(loader_for, keys, last):
     assert (len(steps), loader.total_steps(), steps[-1].is_last) == (last, last, True)
     assert not list(loader.steps(steps[-1].end))
     assert [row.index for step in loader.one_pass() for row in step.rows] == list(range(23))
+
+
+@pytest.mark.parametrize("keys", [{}, {"batch_size_tokens": 12}])
+@pytest.mark.parametrize("epochs", [0.3, 1.1, 2.7])
+def test_a_fraction_of_an_epoch_is_the_beginning_of_a_whole_one(loader_for, epochs, keys):
+    loader = loader_for(ROWS[:20], 1, epochs=epochs, **keys)
+    steps, whole = list(loader.steps()), list(loader_for(ROWS[:20], 1, epochs=3, **keys).steps())
+    assert batches_of(steps) == batches_of(whole[: len(steps)])
+    assert steps[-2].epochs_done < epochs - 1e-9 < steps[-1].epochs_done
+    for done, step in enumerate(steps, start=1):
+        assert loader.total_steps(step.end) == done + len(list(loader.steps(step.end))) == len(steps)
 
 
 def tree_rows(random, count, pairs):

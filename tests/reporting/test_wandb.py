@@ -60,6 +60,18 @@ def test_an_offline_run_gets_the_same_numbers(run, caplog):
     assert (rows[1]["train/log_loss_hist.bins"], rows[1]["train/log_loss_hist.values"]) == ([0, 1, 3], [4, 2])
 
 
+def test_two_runs_are_open_at_once_as_in_a_sweep(run, tmp_path_factory):
+    other = type(run)(tmp_path_factory.mktemp("other"))
+    with run.reporter(run_name="a", wandb={}) as first, other.reporter(run_name="b", wandb={}) as second:
+        run.train(first, 1, 2)
+        other.train(second, 1)
+    wandb.teardown()
+    for each, name, steps in (run, "a", 2), (other, "b", 1):
+        found = list(records(next(each.folder.glob("wandb/offline-run-*/*.wandb"))))
+        assert {record.run.display_name for record in found if record.HasField("run")} == {name}
+        assert sum(record.HasField("history") for record in found) == steps
+
+
 def test_resuming_goes_on_with_the_same_run(run, fake_run):
     with run.reporter(wandb={}) as reporter:
         run.train(reporter, 1, 2, 3)

@@ -35,10 +35,10 @@ def before_saving(step_number, action):
 
     after_step = Saver.after_step
 
-    def meddling(saver, step, scalars):
+    def meddling(saver, step, scalars, **options):
         if step.number == step_number:
             action(saver)
-        return after_step(saver, step, scalars)
+        return after_step(saver, step, scalars, **options)
 
     Saver.after_step = meddling
 
