@@ -23,6 +23,7 @@ from typing import Any, Literal
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lorapipe.distributed.logging_setup import muted
 from tests.support import rewards
 from tests.support.replies import read_rows
 from tests.support.runs import TIME_LIMIT, Run, start_training, train, write_rows
@@ -172,10 +173,13 @@ def _logged(run: Run) -> list[list[Any]]:
     return [[line.get(tag) for tag in ("step", *METRICS)] for line in run.metrics]
 
 
-def _events(run: Run) -> list[tuple[int, str, float]]:
-    events = EventAccumulator(str(run.folder), size_guidance={"scalars": 0}).Reload()
+def _events(run: Run) -> list[tuple[int, str, str]]:
+    """The values are in hexadecimal, in which a NaN equals itself."""
+    events = EventAccumulator(str(run.folder), size_guidance={"scalars": 0})
+    with muted("tensorboard"):  # It warns of each restart.
+        events.Reload()
     tags = [tag for tag in METRICS if tag in events.Tags()["scalars"]]
-    return [(event.step, tag, event.value) for tag in tags for event in events.Scalars(tag)]
+    return [(event.step, tag, event.value.hex()) for tag in tags for event in events.Scalars(tag)]
 
 
 def main() -> int:

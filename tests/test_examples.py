@@ -86,7 +86,7 @@ def test_the_qlora_job(llama, chats, tmp_path):
 
 def test_the_sweep(llama, chats, tmp_path):
     run = at_toy_size("sweep", tmp_path, llama, chats, eval_datasets=None)
-    assert len(run.variants) == 6
+    assert len(run.variants) == 4
     assert "The winner is" in run.output
 
 

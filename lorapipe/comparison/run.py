@@ -120,13 +120,11 @@ def _ending(folder: Path, record: Record, curves: Curves, step: int) -> State:
 
 
 def _best_eval(folder: Path, curves: Curves) -> Score | None:
-    if curves.eval_losses:
-        scores = (Score(loss, step) for step, loss in curves.eval_losses.items() if not math.isnan(loss))
-        return min(scores, default=None)
-    # The metrics may be gone while the export is still there.
-    export = folder / run_files.BEST
-    loss, step = as_number(read_json(export / MANIFEST).get("best_loss")), _export_step(export)
-    return None if step is None or math.isnan(loss) else Score(loss, step)
+    losses, export = curves.eval_losses, folder / run_files.BEST
+    # A full disk may have cost the log an eval whose export is there.
+    if (step := _export_step(export)) is not None:
+        losses = {step: as_number(read_json(export / MANIFEST).get("best_loss"))} | losses
+    return min((Score(loss, step) for step, loss in losses.items() if not math.isnan(loss)), default=None)
 
 
 def _export_step(export: Path) -> int | None:

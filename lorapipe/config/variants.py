@@ -9,6 +9,8 @@ from lorapipe.config.key_types import dotted
 from lorapipe.config.schema import Config
 
 MOST_VARIANTS = 32
+LONGEST_NAME = 200
+"""A variant's name is part of its folder's."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,10 @@ def variants_of(config: Config) -> list[Variant]:
     if not config.sweep:
         return [Variant("", {}, config)]
     lists = dict(sorted(flattened(config.sweep)))
-    named = [key for key, values in lists.items() if len(values) > 1] or list(lists)[:1]
     variants = []
     for values in product(*lists.values()):
         settings = dict(zip(lists, values, strict=True))
-        name = ",".join(f"{key.rpartition('.')[2]}={settings[key]}".lower() for key in named)
+        name = ",".join(f"{key.rpartition('.')[2]}={settings[key]}".lower() for key in lists)
         settings["run_name"] = f"{config.run_name} {name}" if config.run_name else name
         variants.append(Variant(name, settings, config.with_keys(settings | {"sweep": None})))
     return variants

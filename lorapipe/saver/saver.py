@@ -37,7 +37,7 @@ from lorapipe.saver.run_folder import (
     record_start,
     sync_logs,
 )
-from lorapipe.saver.schedule import REQUEST_FILES, SAVE_QUIT, Requests
+from lorapipe.saver.schedule import REQUEST_FILES, SAVE, SAVE_QUIT, Requests
 from lorapipe.saver.shards import NotFiniteError
 from lorapipe.saver.startup import fill_branch, set_aside_superseded, tidy_for_resume
 
@@ -53,7 +53,7 @@ _REMEDY = "Look at the rows of those steps, lower the learning rate, or use bflo
 
 @dataclass(eq=False)
 class Saver:
-    """A context manager that holds the run's folder. Every method is collective.
+    """A context manager that holds the run's folder. Every method that reads or writes there is collective.
 
     When the disk fails a save in mid-run, training goes on, since stopping would throw away the very state that could
     not be saved. `finish` then fails, if anything asked for is still missing.
@@ -188,14 +188,16 @@ class Saver:
         self._progress.owes_eval = False
         self._try_exports([BEST] * (self._best_step == self.position.step))
 
-    def after_step(self, step: Step, scalars: dict[str, float], *, owes_eval: bool = False) -> None:
-        """Save what is due, or end a run whose steps are no longer finite."""
+    def after_step(
+        self, step: Step, scalars: dict[str, float], *, owes_eval: bool = False, quits: bool = False
+    ) -> None:
+        """Save what is due, or end a run whose steps are no longer finite. `quits` is a sweep's `save_quit`."""
         self._progress.position, self._progress.owes_eval = step.end, owes_eval
         step = replace(step, is_last=True) if self._stops_early else step
         self._note_metrics({f"train/{name}": scalars[name] for name in TRAIN_METRICS if name in scalars})
         self._note_finiteness(step, scalars)
         self._prune_if_finite()
-        by_rank = self.ranks.gather(self._own_requests())
+        by_rank = self.ranks.gather(self._own_requests(quits))
         requests = replace(by_rank[0], signalled=any(own.signalled for own in by_rank))
         self._quits_once_saved |= requests.signalled or SAVE_QUIT in requests.files
 
@@ -220,6 +222,10 @@ class Saver:
         elif self.is_in_sweep and self.is_done:  # The other variants may go on for days.
             with suppress(StorageError):  # `finish` tries again.
                 self._write_final()
+
+    def takes_quit_request(self) -> bool:
+        """In a sweep, `save_quit` is for all variants, even in the folder of one that has dropped out."""
+        return self.is_in_sweep and self._on_main(lambda: schedule.take_request_file(self.folder, SAVE_QUIT))
 
     def stop_here(self) -> None:
         """Save the run as its last step left it, when the next one cannot be taken."""
@@ -357,11 +363,12 @@ class Saver:
         if self.config.hub:
             hub.warn_if_logged_out(self.config.hub)
 
-    def _own_requests(self) -> Requests:
+    def _own_requests(self, quits: bool) -> Requests:
         if not self.ranks.is_main:
             return Requests(signalled=self.stop_requested())
         self._commands.advance()
-        files = tuple(name for name in REQUEST_FILES if (self.folder / name).is_file())
+        names = (SAVE,) if self.is_in_sweep else REQUEST_FILES
+        files = tuple(name for name in names if (self.folder / name).is_file()) + (SAVE_QUIT,) * quits
         return Requests(self.stop_requested(), time.monotonic() >= self._checkpoint_deadline, files)
 
     def _restart_timer(self) -> None:

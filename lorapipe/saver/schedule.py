@@ -7,8 +7,7 @@ from pathlib import Path
 from lorapipe.config import Config
 from lorapipe.core.batch import Step
 
-SAVE_QUIT = "save_quit"
-REQUEST_FILES = ("save", SAVE_QUIT)
+SAVE, SAVE_QUIT = REQUEST_FILES = "save", "save_quit"
 STOPGAP_MINUTES = 60
 
 
@@ -24,6 +23,12 @@ class Requests:
 def remove_request_files(folder: Path, names: tuple[str, ...] = REQUEST_FILES) -> None:
     for name in names:
         (folder / name).unlink(missing_ok=True)
+
+
+def take_request_file(folder: Path, name: str) -> bool:
+    if is_there := (folder / name).is_file():
+        remove_request_files(folder, (name,))
+    return is_there
 
 
 def exports_due(config: Config, step: Step, requests: Requests) -> list[str]:

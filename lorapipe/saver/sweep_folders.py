@@ -53,7 +53,7 @@ def _one_of_the_sweep(config: Config, variants: list[Variant]) -> Path | None:
         runs = list_runs(output_dir)
         latest = (latest_run([run for run in runs if _variant_in(run) == own.name], own.config) for own in variants)
         # A variant that diverged may have saved nothing, and would then take a later start for its own.
-        return max(filter(None, latest), key=has_saved, default=None)
+        return max(filter(None, latest), key=lambda run: (has_saved(run), -runs.index(run)), default=None)
     if _variant_in(place) not in {variant.name for variant in variants}:
         raise UserError(
             f"resume_from_checkpoint: {place} is not the folder of one of this sweep's variants. A sweep resumes as a "

@@ -93,11 +93,10 @@ def train(runs: Sequence[Run], context: RankContext, memory: MemoryWatch) -> lis
             try:
                 _take_steps(runs, memory)
             except StepAbandoned:
-                pass
+                _stop(runs)
             except RewardError as error:
                 _stop(runs)
                 raise RewardError(f"{error}\n{_how_to_go_on(runs)}") from None
-            _stop(runs)
         # The watchdog is off here, since an upload may take long without being a stall.
         for run in runs:
             if not run.saver.has_stopped and not run.has_diverged:
@@ -107,10 +106,7 @@ def train(runs: Sequence[Run], context: RankContext, memory: MemoryWatch) -> lis
 
 
 def _take_steps(runs: Sequence[Run], memory: MemoryWatch) -> None:
-    """Until all runs have ended, or one has been asked to stop.
-
-    A kill between two variants' checkpoints leaves them at different steps, so each draws its own.
-    """
+    """A kill between two variants' checkpoints leaves them at different steps, so each run draws its own."""
     for run in runs:
         with run.dropping_out():
             run.evaluate_if_owed()
@@ -122,12 +118,10 @@ def _take_steps(runs: Sequence[Run], memory: MemoryWatch) -> None:
         for run, step in steps.items():
             run.reporter.train_step(step, metrics[run])
         memory.compare_once(has_optimizer_state)
-        _evaluate_and_save(steps, metrics)
-        if any(run.saver.has_stopped for run in steps):
-            return
+        _evaluate_and_save(runs, steps, metrics)
 
 
-def _evaluate_and_save(steps: dict[Run, Step], metrics: dict[Run, Metrics]) -> None:
+def _evaluate_and_save(runs: Sequence[Run], steps: dict[Run, Step], metrics: dict[Run, Metrics]) -> None:
     """If an eval is cut short, each run still records its step, and whether it owes an eval."""
     owing = [run for run, step in steps.items() if run.evaluator.is_due(step)]
     interruption = None
@@ -137,9 +131,10 @@ def _evaluate_and_save(steps: dict[Run, Step], metrics: dict[Run, Metrics]) -> N
             del owing[0]
     except (StepAbandoned, RewardError) as error:
         interruption = error
+    quit_requests = [run.saver.takes_quit_request() for run in runs]
     for run, step in steps.items():
         with run.dropping_out():
-            run.saver.after_step(step, metrics[run].scalars, owes_eval=run in owing)
+            run.saver.after_step(step, metrics[run].scalars, owes_eval=run in owing, quits=any(quit_requests))
     if interruption:
         raise interruption
 

@@ -38,4 +38,4 @@ def _show_table(folders: Sequence[Path]) -> list[Path]:
     comparison = Comparison.of(folders, have_ended=True)
     console.print(comparison)
     given = {folder.resolve(): folder for folder in folders}
-    return [given[run.folder.resolve()] for run in comparison.runs]
+    return [given[row.folder.resolve()] for row in comparison.runs]

@@ -51,7 +51,7 @@ def test_the_variants_are_all_combinations_however_the_lists_are_written(text, o
 def test_words_and_an_objectives_coefficient_are_swept(load):
     config, _ = load(f"{DPO}sweep = {{rl = {{dpo_beta = [0.2]}}}}", "sweep.optimizer.type=[AdamW,adamw8bit]")
     found = [(each.name, each.config.objective.dpo_beta) for each in variants_of(config)]
-    assert found == [("type=adamw", 0.2), ("type=adamw8bit", 0.2)]
+    assert found == [("type=adamw,dpo_beta=0.2", 0.2), ("type=adamw8bit,dpo_beta=0.2", 0.2)]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,10 @@ def test_words_and_an_objectives_coefficient_are_swept(load):
         (f"{DPO}[sweep]\nrl.method = ['dpo', 'orpo']", "sweep.rl.method cannot be swept"),
         (f"{GRPO}[sweep]\nrl.num_generations = [2, 4]", "sweep.rl.num_generations cannot be swept"),
         (f"{GRPO}[sweep]\nrl.reward_timeout_seconds = [2, 4]", "sweep.rl.reward_timeout_seconds cannot be swept"),
+        (
+            f"{DPO}[sweep]\nlora_dropout = [0, 0.1]",
+            "line 6: sweep.lora_dropout cannot be swept, since it has no effect",
+        ),
         ("[sweep]\nlora_rank = []", "line 5: sweep.lora_rank is an empty list"),
         ("[sweep]\nlora_rank = 8", "sweep.lora_rank = 8 must be a list"),
         ("[sweep]\nlora_rank = [8, 0]", "line 5: lora_rank = 0 must be a whole number above 0"),
@@ -94,7 +98,7 @@ def test_a_mistake_is_refused_by_name(text, message, load):
 
 
 def test_what_a_sweep_leaves_without_effect_is_said_once(load, caplog):
-    load(f"{DPO}lora_rank = 4\nsweep = {{lora_rank = [8, 16], lora_dropout = [0.1, 0.2]}}")
+    load(f"{DPO}lora_rank = 4\nsweep = {{lora_rank = [8, 16], lora_dropout = [0.1]}}")
     assert caplog.messages == [
         "lora_rank = 4 has no effect, since [sweep] sets that key.",
         "lora_dropout has no effect with [rl], which trains without dropout.",

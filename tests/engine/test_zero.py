@@ -114,10 +114,10 @@ def stop_after(last_step):
 
     after_step = Saver.after_step
 
-    def quitting(saver, step, scalars):
+    def quitting(saver, step, scalars, **options):
         if step.number == last_step:
             (saver.folder / "save_quit").touch()
-        return after_step(saver, step, scalars)
+        return after_step(saver, step, scalars, **options)
 
     Saver.after_step = quitting
 

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks import faults
 from lorapipe.cli import main
 from tests.support import rewards
 from tests.support.oracle import assert_same, make_rows
@@ -182,15 +183,25 @@ def test_a_sweep_that_is_killed_between_two_variants_checkpoints_resumes_to_the_
     assert_identical(train(tmp_path, sane[0], RESUME).variants, sane[1])
 
 
+def test_kills_at_random_moments_change_no_bit(tmp_path):
+    config = faults.make_config(tmp_path, epochs=3) | {"sweep": {"lora_rank": [8, 32]}}
+    expected = train(tmp_path / "whole", config).variants
+    for moment in faults.draw_moments(4, seed=1, steps=12, stretch=2):
+        faults.kill_at(moment, tmp_path / "killed", config)
+    for name, variant in train(tmp_path / "killed", config, RESUME).variants.items():
+        assert list(faults.differences(variant, expected.pop(name))) == []
+    assert not expected
+
+
 def ask_to_quit():
     from lorapipe.saver import Saver
 
     after_step = Saver.after_step
 
     def asking(saver, step, *args, **kwargs):
-        if step.number == 4 and saver.variant.name == "lr=0.01":
-            (saver.folder / "save_quit").touch()
         after_step(saver, step, *args, **kwargs)
+        if step.number == 3 and saver.variant.name == "lr=0.03" and saver.ranks.is_main:
+            (saver.folder / "save_quit").touch()
 
     Saver.after_step = asking
 

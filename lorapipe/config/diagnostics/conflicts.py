@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import chain
 
+from lorapipe.config.diagnostics.notices import unused_keys
 from lorapipe.config.findings import Findings, listed, show
 from lorapipe.config.schema import Config
-from lorapipe.config.variants import variants_of
+from lorapipe.config.variants import LONGEST_NAME, flattened, variants_of
 from lorapipe.objectives import RowKind
 
 Conflicts = Iterator[tuple[str, ...]]
@@ -29,9 +30,18 @@ def _conflicts(config: Config, world_size: int | None) -> Conflicts:
 
 
 def _sweep(config: Config) -> Conflicts:
-    if config.sweep and config.full_fine_tune:
+    if not config.sweep:
+        return
+    variants = variants_of(config)
+    if max(len(variant.name) for variant in variants) > LONGEST_NAME:
+        yield "[sweep] has too many keys to name a folder by. Move those with one value out of it.", "sweep"
+    reasons = [{key: reason for reason, keys in unused_keys(each.config) for key in keys} for each in variants]
+    for key, values in flattened(config.sweep):
+        if len(values) > 1 and all(key in own for own in reasons):
+            yield f"sweep.{key} cannot be swept, since it has no effect {reasons[0][key]}.", key
+    if config.full_fine_tune:
         yield "[sweep] trains adapters over one frozen model, so it cannot be used with full_fine_tune.", "sweep"
-    if config.sweep and config.zero_stage >= 2:
+    if config.zero_stage >= 2:
         yield f"[sweep] cannot be used with zero_stage = {config.zero_stage}. Use 1, or pipeline_stages.", "zero_stage"
 
 

@@ -1,6 +1,7 @@
 """Keys that have no effect given the others, and values that are changed for the user. Neither passes in silence."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,9 @@ def adjust(config: Config, findings: Findings) -> Config:
 
 
 def give_notices(config: Config, findings: Findings) -> None:
-    of_training = [_model(config), _quantization(config), _recipe(config), _data(config)] if config.trains else []
-    for unused in *of_training, _sampling(config):
-        for reason, keys in unused:
-            if given := [key for key in keys if config.is_given(key) and _asks_for_something(config, key)]:
-                findings.notice(f"{listed(given)} {'has' if len(given) == 1 else 'have'} no effect {reason}.")
+    for reason, keys in unused_keys(config):
+        if given := [key for key in keys if config.is_given(key) and _asks_for_something(config, key)]:
+            findings.notice(f"{listed(given)} {'has' if len(given) == 1 else 'have'} no effect {reason}.")
     if config.trains and config.full_fine_tune and config.layers_to_transform:
         findings.notice(
             "Of the decoder layers, only layers_to_transform train. qlora-pipe's full_fine_tune ignored it."
@@ -49,6 +48,11 @@ def give_notices(config: Config, findings: Findings) -> None:
         retired = {name for table in (hqq, *hqq.dynamic_config.values()) for name in table.model_fields_set}
         if names := sorted(retired & {"quant_zero", "quant_scale"}):
             findings.notice(f"HQQ has retired {listed(names)}: scales and zero points are never quantized.")
+
+
+def unused_keys(config: Config) -> Unused:
+    of_training = [_model(config), _quantization(config), _recipe(config), _data(config)] if config.trains else []
+    return chain(*of_training, _sampling(config))
 
 
 def _asks_for_something(config: Config, key: str) -> bool:

@@ -16,20 +16,20 @@ _TYPES = {bool: ("boolean",), int: ("integer", "number"), float: ("integer", "nu
 def as_flags(overrides: Iterable[str] | Mapping[str, Any] | None) -> tuple[str, ...]:
     """As `--set` takes them."""
     if isinstance(overrides, Mapping | None):
-        return tuple(_flattened(overrides or {}))
+        return tuple(_flags_of(overrides or {}))
     flags = tuple(overrides) if isinstance(overrides, Iterable) and not isinstance(overrides, str) else None
     if flags is None or not all(isinstance(flag, str) for flag in flags):
         raise UserError(f"overrides must be a dict, as in {{'optimizer.lr': 1e-4}}, and is {overrides!r}.")
     return flags
 
 
-def _flattened(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _flags_of(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """A dict sets only the keys that it names, and leaves the rest of its table alone."""
     for key, value in overrides.items():
         if value is None:
             raise UserError(f"overrides: {prefix}{key} is None, but a key cannot be unset. Remove it from the config.")
         if isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flags_of(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False, default=str)}"
 
