@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lorapipe.models import CausalLMPipe
     from lorapipe.objectives import Objective
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CausalLMPipe", "Objective", "UserError", "generate", "load_config", "merge_adapter", "train"]
 
 _MODULES = {

@@ -21,7 +21,7 @@ from tests.support.tiny import save_tiny_model
 
 aten = torch.ops.aten
 MADE_ON_HOST = {aten.lift_fresh.default, aten.linspace.default, aten.scalar_tensor.default}
-NORM, METRICS, ADAPTER_NORMS = "updater.py:step", "metrics.py:summarize", "step.py:__call__"
+NORM, METRICS, ADAPTER_NORMS = "updater.py:step", "metrics.py:summarize", "step.py:measure"
 BETWEEN_HOSTS = "ranks.py:gather"  # It sends pickles over gloo, and never uses the device.
 
 
