@@ -4,8 +4,9 @@ It trains a tiny model on all GPUs, and compares the gradients with those of pla
 Under a launcher it checks the ranks that were started, on any number of machines.
 """
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 
+from lorapipe.cli.launching import add_rank_arguments
 from lorapipe.cli.options import check_launched_ranks, positive
 
 CPU_RANKS = 3
@@ -13,16 +14,10 @@ CPU_RANKS = 3
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--ranks",
-        type=positive,
-        metavar="N",
-        help=f"processes to start (default: one per GPU, or {CPU_RANKS} on a CPU)",
-    )
+    add_rank_arguments(parser, default=f"one per GPU, or {CPU_RANKS} on a CPU")
     parser.add_argument(
         "--link_timeout", type=positive, default=30, metavar="SECONDS", help="for each link (default: %(default)s)"
     )
-    parser.add_argument("--local_rank", "--local-rank", type=int, help=SUPPRESS)
 
 
 def run(args: Namespace) -> int:

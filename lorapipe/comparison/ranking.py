@@ -30,7 +30,7 @@ class Comparison:
     def of(cls, folders: Sequence[Path], *, have_ended: bool = False) -> Self:
         """Of the runs in or under these folders. A damaged one is left out with a warning, unless all are.
 
-        A sweep says that its own `have_ended`, since it still holds their locks.
+        A sweep passes `have_ended`, since it still holds its runs' locks and they would seem to be running.
         """
         runs, damage = [], []
         for folder in find_runs(folders):

@@ -27,7 +27,7 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, order=True)
 class Cause:
-    """Of all that the ranks report, the user sees the least."""
+    """Of all that the ranks report, the user sees the one that sorts first: by kind, and then by time."""
 
     kind: int
     at: float = field(default_factory=time.time, kw_only=True)

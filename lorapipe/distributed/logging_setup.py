@@ -130,7 +130,7 @@ def report_once(error: LorapipeError) -> None:
 def _placement() -> Placement:
     try:
         return find_placement() or Placement()
-    except UserError:  # `train` reports it; no other command depends on these variables.
+    except UserError:  # The commands that start ranks report it, and no other depends on these variables.
         return Placement()
 
 

@@ -1,4 +1,4 @@
-"""How a run's processes tell `lorapipe.train`, which started them, their run folder or their error."""
+"""How the processes that `lorapipe.train` or `generate` started tell it their run folder or their error."""
 
 import os
 from contextlib import suppress

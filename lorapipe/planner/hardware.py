@@ -110,10 +110,6 @@ class Hardware:
     def is_gpu(self) -> bool:
         return self.devices[0].is_gpu
 
-    @property
-    def has_flash(self) -> bool:
-        return self.capabilities.has_flash
-
     def speeds(self, dtype: torch.dtype) -> Speeds:
         if not self.is_gpu:
             return CPU_CORE

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lorapipe.core.atomic import MANIFEST, read_json, to_json, writing_to
 from lorapipe.core.batch import Position
-from lorapipe.core.run_files import PROGRESS
+from lorapipe.core.run_files import CHECKPOINT_PREFIX, PROGRESS
 from lorapipe.core.state import ParameterState, TrainingState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.distributed.shared_storage import require_shared
@@ -73,14 +73,18 @@ class DamagedCheckpointError(UserError):
     pass
 
 
+def checkpoint_folder(run_folder: Path, step: int) -> Path:
+    return run_folder / f"{CHECKPOINT_PREFIX}{step}"
+
+
 def checkpoint_step(folder: Path) -> int | None:
-    match = re.fullmatch(r"global_step([0-9]+)", folder.name)
+    match = re.fullmatch(f"{CHECKPOINT_PREFIX}([0-9]+)", folder.name)
     return int(match[1]) if match else None
 
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
     """Oldest first, whole or not."""
-    steps = {folder: checkpoint_step(folder) for folder in run_folder.glob("global_step*") if folder.is_dir()}
+    steps = {folder: checkpoint_step(folder) for folder in run_folder.glob(f"{CHECKPOINT_PREFIX}*") if folder.is_dir()}
     return [folder for _, folder in sorted((step, folder) for folder, step in steps.items() if step is not None)]
 
 
@@ -92,8 +96,8 @@ def obsolete_checkpoints(run_folder: Path, keep_states: int | None) -> list[Path
     return stopgaps + (others[:-keep_states] if keep_states else [])
 
 
-def write_checkpoint(run_folder: Path, state: TrainingState, progress: Progress, ranks: Ranks) -> Path:
-    target = run_folder / f"global_step{progress.position.step}"
+def write_checkpoint(run_folder: Path, state: TrainingState, progress: Progress, ranks: Ranks) -> None:
+    target = checkpoint_folder(run_folder, progress.position.step)
     with collective_folder(target, ranks) as folder:
         shards = write_shards(folder, "state", _flatten(state), ranks)
         with ranks.sync_errors(), writing_to(target):
@@ -106,7 +110,6 @@ def write_checkpoint(run_folder: Path, state: TrainingState, progress: Progress,
         with ranks.sync_errors(), writing_to(target):
             if ranks.is_main:
                 (folder / MANIFEST).write_text(to_json({"format_version": FORMAT_VERSION, "files": files}))
-    return target
 
 
 def open_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint:

@@ -21,11 +21,7 @@ from lorapipe.saver.checkpoints import (
 )
 from lorapipe.saver.exports import read_export
 from lorapipe.saver.resume_changes import check_changes
-from lorapipe.saver.resume_policy import (
-    is_same_recipe,
-    recipe_digest,
-    weight_fingerprints,
-)
+from lorapipe.saver.resume_policy import is_same_recipe, recipe_digest, weight_fingerprints
 from lorapipe.saver.run_folder import Start, last_started, list_runs, lock_run_folder, read_start
 
 logger = logging.getLogger(__name__)
@@ -91,13 +87,13 @@ def check_resume(resume: Resume, config: Config, ranks: Ranks, *, data_fingerpri
 
 
 def has_diverged(resume: Resume, config: Config, data_fingerprint: str) -> bool:
-    """Whether the run's last start did, under this very recipe."""
+    """Whether the run's last start diverged, under this very recipe."""
     start, recipe = read_start(resume.run_folder), recipe_digest(config, data_fingerprint, weight_fingerprints(config))
     return start.ending == DIVERGED and start.recipe == recipe
 
 
 def has_saved(run: Path) -> bool:
-    """Anything to go on from."""
+    """Whether the run has a checkpoint or a final export to go on from."""
     return bool(list_checkpoints(run) or read_export(run / FINAL))
 
 

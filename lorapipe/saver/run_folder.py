@@ -88,7 +88,7 @@ def last_started(folder: Path) -> datetime | None:
 
 
 def read_start(folder: Path) -> Start:
-    """The run's latest. It is empty if the record is missing or damaged."""
+    """The record of the run's latest start. It is empty if the file is missing or damaged."""
     try:
         return Start.model_validate(read_json(folder / RESOLVED_CONFIG))
     except ValidationError:

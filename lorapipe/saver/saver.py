@@ -22,7 +22,7 @@ from lorapipe.distributed.shared_storage import require_shared
 from lorapipe.errors import DivergedError, LorapipeError
 from lorapipe.saver import best_loss, disk_space, hub, resume_policy, schedule
 from lorapipe.saver.after_export import AfterExport
-from lorapipe.saver.checkpoints import Checkpoint, Progress, restore, write_checkpoint
+from lorapipe.saver.checkpoints import Checkpoint, Progress, checkpoint_folder, restore, write_checkpoint
 from lorapipe.saver.export_writer import Export, ExportWriter
 from lorapipe.saver.exports import Exporter, ExportRecord, read_export
 from lorapipe.saver.last_good import describe_last_good
@@ -58,8 +58,8 @@ class Saver:
     When the disk fails a save in mid-run, training goes on, since stopping would throw away the very state that could
     not be saved. `finish` then fails, if anything asked for is still missing.
 
-    Finite weights can still give a loss that is not. So what a save replaces is pruned only after the next finite step,
-    or when the run ends on one.
+    Finite weights can still give a loss that is not finite. So what a save replaces is pruned only after the next
+    finite step, or when the run ends on one.
     """
 
     config: Config
@@ -184,7 +184,7 @@ class Saver:
             self._best_step = step_number
 
     def after_owed_eval(self) -> None:
-        """`after_step` came too early for it."""
+        """Export the model if the eval that a resumed run made up for is the best, as `after_step` would have."""
         self._progress.owes_eval = False
         self._try_exports([BEST] * (self._best_step == self.position.step))
 
@@ -229,7 +229,7 @@ class Saver:
 
     def stop_here(self) -> None:
         """Save the run as its last step left it, when the next one cannot be taken."""
-        target = self.folder / f"global_step{self.position.step}"
+        target = checkpoint_folder(self.folder, self.position.step)
         if self.position.step and not self._on_main(target.exists):
             self._try_checkpoint([], is_stopgap=False, is_last_chance=True)
         self._wait_while(self._commands.advance)
@@ -379,7 +379,7 @@ class Saver:
         self._progress.engine = self.state.state_dict()
         self._progress.exports_due, self._progress.is_stopgap = exports, is_stopgap
         try:
-            target = self.folder / f"global_step{self.position.step}"
+            target = checkpoint_folder(self.folder, self.position.step)
             self._on_main(lambda: disk_space.require_room(target, self._sizes.checkpoint))
             self._on_main(lambda: sync_logs(self.folder))
             with self._naming_last_good():

@@ -7,7 +7,7 @@ from pathlib import Path
 from lorapipe.core.atomic import recover, set_aside
 from lorapipe.core.run_files import BEST
 from lorapipe.errors import UserError
-from lorapipe.saver.checkpoints import list_checkpoints
+from lorapipe.saver.checkpoints import checkpoint_folder, list_checkpoints
 from lorapipe.saver.exports import ExportRecord, read_export
 from lorapipe.saver.resume import Resume
 from lorapipe.saver.run_folder import last_started, link_folder, list_logs
@@ -29,7 +29,7 @@ def fill_branch(folder: Path, resume: Resume) -> None:
         best = read_export(resume.run_folder / BEST)
         if best and best.position.step <= resume.position.step:
             link_folder(resume.run_folder / BEST, folder / BEST)
-    link_folder(resume.checkpoint.folder, folder / f"global_step{resume.position.step}")
+    link_folder(resume.checkpoint.folder, checkpoint_folder(folder, resume.position.step))
     logger.warning(
         f"{resume.run_folder} stays as it is, and the run goes on in {folder}. "
         "To resume it from there, use --resume_from_checkpoint with no folder."

@@ -33,7 +33,7 @@ def find_resumes(config: Config, ranks: Ranks, *, will_write: bool = True) -> di
 def name_variant_folders(config: Config, resumes: Collection[Resume]) -> dict[str, Path]:
     """By the variant's name, whether or not they exist. Rank 0 alone calls this, once."""
     names = [variant.name for variant in variants_of(config)]
-    # Making the first folder takes the time from any other sweep that starts in this second.
+    # The first folder is made now, so that the same sweep started again in this second gets another time.
     one = next((resume.run_folder for resume in resumes), None) or create_run_folder(config.output_dir, f"_{names[0]}")
     return {name: _sibling(one, name) for name in names}
 

@@ -81,7 +81,7 @@ def load_data(config: Config, ranks: Ranks, resumes: Mapping[str, Resume]) -> tu
 
 @contextmanager
 def build_job(config: Config, source: ConfigSource, context: RankContext, *, quantiles: bool = True) -> Iterator[Job]:
-    """The runs as before their first step, even if they are to resume. They hold their folders until the block ends."""
+    """The runs hold their folders until the block ends. No checkpoint is loaded yet: `train` does that."""
     ranks = context.ranks
     with open_rewards(config, context) as rewards, ExitStack() as open_runs:
         ranks.run_on_rank0(lambda: check_command(config.after_export))

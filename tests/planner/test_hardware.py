@@ -61,7 +61,7 @@ def test_gpu_memory_gib_replaces_what_is_free():
 
 def test_the_oldest_gpu_decides_for_all():
     mixed = Hardware((Device(GIB, H100), Device(GIB, TURING)))
-    assert (mixed.capabilities.default_dtype, mixed.has_flash, mixed.is_gpu) == ("float16", False, True)
+    assert (mixed.capabilities.default_dtype, mixed.capabilities.has_flash, mixed.is_gpu) == ("float16", False, True)
     assert mixed.speeds(torch.bfloat16) == mixed.speeds(torch.float32) != mixed.speeds(torch.float16)
     assert replace(mixed, devices=(Device(GIB),)).capabilities == GEFORCE
 

@@ -72,7 +72,7 @@ class PipelineEngine(Engine):
         self._deepspeed.run_forward(self._feeds(micro_batches, loss, training=False))
 
     def _feeds(self, micro_batches: Sequence[MicroBatch], loss: LossFunction, *, training: bool) -> list[Feed]:
-        if self.module is not self._deepspeed.module:  # DeepSpeed switches the mode of its own.
+        if self.module is not self._deepspeed.module:  # DeepSpeed sets the mode of the first variant only.
             self.module.train(training)
         return [Feed(micro_batch, batch, self.layers, loss) for micro_batch, batch in self._begin_pass(micro_batches)]
 
