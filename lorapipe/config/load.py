@@ -97,7 +97,7 @@ def load_inference_config(
         apply_override(values, override, findings)
     for key in "output_dir", "resume_from_checkpoint", "sample_prompts", "pipeline_schedule", "sweep":
         values.pop(key, None)
-    if exports and not (scores and "rl" in values):  # There it is the reference.
+    if exports and not (scores and "rl" in values):  # Scoring under [rl] needs init_adapter as the reference.
         values.pop("init_adapter", None)
     if not scores:
         for key in "eval_datasets", "rl", "rejected_sampling":

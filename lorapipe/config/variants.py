@@ -10,7 +10,7 @@ from lorapipe.config.schema import Config
 
 MOST_VARIANTS = 32
 LONGEST_NAME = 200
-"""A variant's name is part of its folder's."""
+"""In characters. A variant's name is part of its folder's name, whose length the file system limits."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""What the other packages hand each other: rows, micro-batches, token batches, the layout and the training state."""
+"""What the other packages share: the types that they hand each other, and helpers for files and the terminal."""

@@ -18,6 +18,14 @@ MIN_SHARED_PREFIX = 16
 """Sequences of one micro-batch that begin with this many equal tokens, or more, compute them once."""
 
 
+def shared_prefix_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+    """How many tokens the two begin with in common, or 0 if those are too few to share."""
+    shorter = min(len(first), len(second))
+    differences = np.flatnonzero(first[:shorter] != second[:shorter])
+    common = int(differences[0]) if len(differences) else shorter
+    return common if common >= MIN_SHARED_PREFIX else 0
+
+
 @dataclass(frozen=True)
 class TokenSequence:
     input_ids: NDArray[np.integer]

@@ -4,17 +4,19 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+MAX_BACKLOG = 10_000
+
 
 class Courier:
     """Makes calls in their order, on a thread of its own. They must not raise.
 
     The sender waits for each call, so a kill loses nothing that was sent. Once a call has outlasted `patience`
-    seconds, the sender no longer waits until the backlog is done, and calls past `max_backlog` push out the oldest.
+    seconds, the sender no longer waits until the backlog is done, and calls past `MAX_BACKLOG` push out the oldest.
     """
 
-    def __init__(self, patience: float, max_backlog: int = 10_000) -> None:
+    def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._backlog: deque[Callable[[], object]] = deque(maxlen=max_backlog)
+        self._backlog: deque[Callable[[], object]] = deque(maxlen=MAX_BACKLOG)
         self._changed = threading.Condition()
         self._is_busy = self._is_late = False
 

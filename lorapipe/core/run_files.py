@@ -1,4 +1,4 @@
-"""The names in a run's folder, and the endings that its record can name. The run writes them, and `compare` reads."""
+"""The names in a run's folder, and the words with which its record says why the run ended early."""
 
 GIVEN_CONFIG = "config.toml"
 SWEEP_CONFIG = "sweep.toml"

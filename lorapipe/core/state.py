@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 NOT_FINITE = "not_finite"
-"""A scalar that only a step has which was skipped for its loss or gradient."""
+"""The name of a scalar that a step has only if it was skipped because its loss or gradient was not finite."""
 SAMPLE_KINDS = ("samples", "completions")
 """The replies to `sample_prompts`, and some of those that an objective trains on. Each has a file of its name."""
 

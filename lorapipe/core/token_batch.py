@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, MicroBatch, TokenSequence
+from lorapipe.core.batch import IGNORED, MicroBatch, TokenSequence, shared_prefix_length
 from lorapipe.core.transfer import to_device
 
 _FILLER = TokenSequence(input_ids=np.zeros(1, np.int64), labels=np.full(1, IGNORED))
@@ -39,7 +39,7 @@ class Spans(NamedTuple):
 
 
 class Past(NamedTuple):
-    """What a pass of decoding has of the tokens before."""
+    """What a decoding pass knows of the tokens that earlier passes computed."""
 
     cache: Any
     """Transformers'. The pass adds its tokens to it."""
@@ -161,19 +161,12 @@ def _pack(sequences: Sequence[TokenSequence], share_prefixes: bool) -> list[_Pla
     previous_ids = previous_path = np.zeros(0, np.int64)
     for index in order:
         ids = sequences[index].input_ids.astype(np.int64)
-        shared = _shared_length(ids, previous_ids) if share_prefixes else 0
+        shared = shared_prefix_length(ids, previous_ids) if share_prefixes else 0
         path = np.concatenate([previous_path[:shared], np.arange(size, size + len(ids) - shared)])
         placements[index] = _Placement(path, shared)
         size += len(ids) - shared
         previous_ids, previous_path = ids, path
     return [placements[index] for index in range(len(sequences))]
-
-
-def _shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
-    shorter = min(len(first), len(second))
-    differences = np.flatnonzero(first[:shorter] != second[:shorter])
-    common = int(differences[0]) if len(differences) else shorter
-    return common if common >= MIN_SHARED_PREFIX else 0
 
 
 def _spans(placements: list[_Placement], device: torch.device) -> Spans:

@@ -57,6 +57,11 @@ Example = tuple[Document | Completion | Conversation | Tokens, ...]
 """One part, or the chosen and the rejected part of a preference pair."""
 
 
+def fault_at(place: str, error: Exception) -> str:
+    """A row's fault as a whole sentence, after the place where the row stands."""
+    return f"{place}: {error}" + ("" if str(error).endswith((".", "?")) else ".")
+
+
 def excerpt(value: Any, limit: int = 60) -> str:
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -37,7 +37,7 @@ class PreparedData:
     fingerprint: str
     """Of the training rows and their order. Paths, names and sets that are only evaluated do not count."""
     longest_sequence: int
-    """With what the objective samples."""
+    """In tokens, including those that the objective may add to a row by sampling."""
     stop_token_ids: list[int]
     """The tokens that are trained as the ends of replies."""
     special_token_ids: list[int]

@@ -11,7 +11,7 @@ from lorapipe.core.model_files import GENERATION_CONFIG
 from lorapipe.core.pretrained import find_model_file
 from lorapipe.core.prompt import Prompt
 from lorapipe.dataloader.batching.rows import RowSet
-from lorapipe.dataloader.examples import BadRowError
+from lorapipe.dataloader.examples import BadRowError, fault_at
 from lorapipe.dataloader.readers import Reader
 from lorapipe.dataloader.readers.record import Record
 from lorapipe.dataloader.source import Source
@@ -35,7 +35,7 @@ def read_prompts(config: Config, tokenizer: Any, prompts: str | Sequence[str]) -
             found.append(encoder.encode(row))
         except (BadRowError, UserError) as error:
             hint = " For prompts, that key belongs in [sampling]." * ("columns =" in str(error))
-            raise UserError(f"{place}: {error}{'.' * (not str(error).endswith(('.', '?')))}{hint}") from None
+            raise UserError(f"{fault_at(place, error)}{hint}") from None
     if not found:
         raise UserError(f"{prompts}: it holds no prompts.")
     return found

@@ -81,16 +81,16 @@ class Objective(BaseModel):
         return Experience([[row] for row in rows])
 
     def companions(self, rows: Sequence["Row"], context: int) -> list["Row"]:
-        """None, or one row for each of a step's that will be held against the reference, and not trained."""
+        """Rows that are scored against the reference and never trained: one for each of `rows`, or none at all."""
         return []
 
     def derived_metrics(self, means: dict[str, float]) -> dict[str, float]:
-        """Those that are no mean themselves."""
+        """Metrics that are computed from the means of the others, such as a difference of two."""
         return {}
 
     @property
     def samples_per_row(self) -> int:
-        """The replies that `collect_experience` has the model write."""
+        """How many replies `collect_experience` has the model write for each row."""
         return 0
 
     @property

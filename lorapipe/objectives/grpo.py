@@ -63,7 +63,7 @@ class GRPO(Objective):
         completions = [completion for group in groups for completion in group]
         scalars = scored.metrics | _describe(rewards, scored.by_function) | length_metrics(completions)
         shown = [Shown(each, {"reward": rewards[n], **scored.about(n)}) for n, each in enumerate(completions)]
-        if policy.is_eval:  # What is best is told by the lowest loss.
+        if policy.is_eval:  # The best eval is the one with the lowest loss, so the reward is negated.
             loss = {"loss": -scalars["reward"]} if "reward" in scalars else {}
             return Experience([[] for _ in rows], scalars=scalars | loss)
 

@@ -23,7 +23,7 @@ class SequenceScores:
     reference: Sequence[Sequence[float]] | None = None
     """For each row, what `reference_log_probs` gives as a tensor."""
     reference_tokens: "Tensor | None" = None
-    """In its place where the rows were sampled: the reference's `token_log_probs`."""
+    """The reference's `token_log_probs`. Rows that were sampled have this instead of `reference`."""
 
     @cached_property
     def log_probs(self) -> "Tensor":

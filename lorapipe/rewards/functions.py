@@ -69,7 +69,7 @@ class RewardFunctions:
         return rewards
 
     def _find_row(self, function: int, batch: RewardBatch, state: dict[str, Any]) -> str:
-        """The first whose completions it fails on when it gets them alone."""
+        """The first row on whose completions alone the function fails. If none is found, the batch's first few."""
         rows = list(dict.fromkeys(batch.rows))
         with suppress(StepAbandoned, UserError):
             for row in rows if len(rows) > 1 else ():
@@ -125,7 +125,7 @@ class RewardFunctions:
         self._required = answer
 
     def _end(self) -> None:
-        """With all that a function has started."""
+        """Stop the worker, and every process that a reward function has started."""
         if process := self._process:
             self._process = None
             self._connection.close()

@@ -98,7 +98,7 @@ def _refuse_key(key: str, options: Any, sweepable: list[str], findings: Findings
 
 
 def _shared_work(config: Config) -> tuple[Any, ...]:
-    """What the variants do once for all, and a number of the objective's could change."""
+    """What decides the work that the variants share. A swept key of the objective must not change it."""
     objective = config.objective
     has_cached_reference = objective.needs_reference and not objective.samples_per_row
     return has_cached_reference, objective.samples_per_row, objective.reward_settings, objective.logit_scale

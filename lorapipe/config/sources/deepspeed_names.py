@@ -1,4 +1,4 @@
-"""DeepSpeed's settings by their dotted names: which are one, and what becomes of those that have no key of ours."""
+"""DeepSpeed's settings by their dotted names: which equal a key of ours, and what becomes of the others."""
 
 import re
 from typing import Any

@@ -14,7 +14,7 @@ _FROM_THE_RUN = {
     *(key for keys in (ModelKeys, ContextKeys, DataKeys, BatchKeys, LossKeys) for key in keys.model_fields),
     *("add_tokens", "init_adapter", "offload_mlp_to_cpu", "eval_max_rows", "sampling", "seed"),
 } - {"tokenizer", "chat_template", "global_batch_size"}
-"""The export has the tokenizer, with its template."""
+"""The keys that are taken from the run's record. The tokenizer and its template come from the export itself."""
 
 
 def is_adapter(folder: Path) -> bool:

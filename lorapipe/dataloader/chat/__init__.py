@@ -1,1 +1,1 @@
-"""Conversations: their messages in one form, the named templates, and which tokens are the replies."""
+"""Chat templates: the built-in ones, rendering a conversation, and finding the replies in its text."""

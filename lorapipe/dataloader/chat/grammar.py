@@ -30,6 +30,7 @@ _TOOLS = [{"type": "function", "function": {"name": "look_up", "description": _T
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
+SET_A_TEMPLATE = "Set chat_template to 'chatml', 'llama3', 'tulu', 'alpaca' or a .jinja file."
 USE_A_TOOL_TEMPLATE = "Set chat_template = 'chatml' or 'llama3', which write them, or give a .jinja file that does"
 
 
@@ -94,8 +95,7 @@ class Grammar:
             self.turn_markers = {*self._markers_in(self.header)[:1], *self.text_closing.stops}
         except BadRowError as error:
             raise UserError(
-                f"The replies cannot be found in what this chat template writes: {error}. "
-                "Set chat_template to 'chatml', 'llama3', 'tulu', 'alpaca' or a .jinja file."
+                f"The replies cannot be found in what this chat template writes: {error}. {SET_A_TEMPLATE}"
             ) from None
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:

@@ -114,7 +114,10 @@ class RowFormatReader:
 
 
 def _last_reply(part: Any) -> str | None:
-    """None for text, whose `label` is a class. Beside tokens, so is a number."""
+    """What `refuse_bad_verdict` compares a `label` with, since a label that equals the reply is no verdict.
+
+    The label of plain text is a class, so text gives None and is not checked. Tokens give "0", to let class 0 pass.
+    """
     if isinstance(part, Tokens):
         return "0"
     if isinstance(part, Conversation):

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from lorapipe.core.batch import IGNORED
 from lorapipe.core.escaping import printable
-from lorapipe.dataloader.chat.grammar import Grammar
+from lorapipe.dataloader.chat.grammar import SET_A_TEMPLATE, Grammar
 from lorapipe.dataloader.chat.rendered import Rendered, Reply
 from lorapipe.dataloader.chat.replies import render_conversation
-from lorapipe.dataloader.examples import BadRowError, Completion, Conversation, Document, Example, Tokens
+from lorapipe.dataloader.examples import BadRowError, Completion, Conversation, Document, Example, Tokens, fault_at
 from lorapipe.dataloader.formats import RowFormatReader
 from lorapipe.dataloader.readers.record import Record, is_unicode
 from lorapipe.dataloader.source import Source
@@ -130,7 +130,7 @@ class Encoder:
         try:
             yield
         except (BadRowError, UserError) as error:
-            message = printable(f"{place}: {error}") + ("" if str(error).endswith((".", "?")) else ".")
+            message = printable(fault_at(place, error))
             if isinstance(error, UserError):
                 raise UserError(message) from None
             if not self.rules.skip_bad_rows:
@@ -151,7 +151,7 @@ class Encoder:
         if not (self.source.chat_template or self.tokenizer.chat_template):
             raise UserError(
                 "the row is a conversation, and the tokenizer has no chat template, as is usual for a base model. "
-                "Set chat_template to 'chatml', 'llama3', 'tulu', 'alpaca' or a .jinja file."
+                + SET_A_TEMPLATE
             )
         ends = [end for end in self.rules.limits.end_token_ids if 0 <= end < len(self.tokenizer)]
         end_tokens = frozenset(self.tokenizer.convert_ids_to_tokens(ends))
@@ -171,8 +171,7 @@ class Encoder:
                 rendered = Rendered(text, [])
             case _:
                 return None
-        if not is_unicode(rendered.text):
-            raise BadRowError("the text holds half of a surrogate pair, which is no character")
+        refuse_surrogates(rendered.text)
         if "\0" in rendered.text or "\x1b" in rendered.text:
             rendered.notes.append("rows with NUL characters or terminal escape codes")
         return rendered
@@ -210,6 +209,7 @@ class Encoder:
         return _Sequence(input_ids, labels, [(at.start + shift, at.stop + shift, stop) for at, stop in replies])
 
     def known(self, ids: NDArray[np.int64], what: str) -> Ids:
+        """The ids as they are stored. Raises `BadRowError` if one is outside the vocabulary."""
         vocabulary = self.rules.limits.vocabulary
         if len(ids) and ids.view(np.uint64).max() >= vocabulary:
             raise BadRowError(outside_vocabulary(what, ids[(ids < 0) | (ids >= vocabulary)][0], vocabulary))
@@ -242,6 +242,11 @@ class Encoder:
             elif first < limit:
                 report.replies_without_stop += 1
         return True
+
+
+def refuse_surrogates(text: str) -> None:
+    if not is_unicode(text):
+        raise BadRowError("the text holds half of a surrogate pair, which is no character")
 
 
 def outside_vocabulary(what: str, token: Any, vocabulary: int) -> str:

@@ -10,8 +10,8 @@ from pydantic_core import to_jsonable_python
 from lorapipe.core.batch import IGNORED
 from lorapipe.dataloader.chat.replies import render_prompt
 from lorapipe.dataloader.examples import BadRowError, Completion, Conversation, Document, Tokens
-from lorapipe.dataloader.readers.record import Record, is_unicode
-from lorapipe.dataloader.tokenizing.encoder import Encoded, Encoder, Ids
+from lorapipe.dataloader.readers.record import Record
+from lorapipe.dataloader.tokenizing.encoder import Encoded, Encoder, Ids, refuse_surrogates
 from lorapipe.dataloader.tokenizing.pieces import tokenize
 from lorapipe.dataloader.tokenizing.store import BlockBuilder, Report
 
@@ -93,8 +93,7 @@ class PromptRowEncoder(Encoder):
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def _ids(self, text: str) -> list[int]:
-        if not is_unicode(text):
-            raise BadRowError("the text holds half of a surrogate pair, which is no character")
+        refuse_surrogates(text)
         return list(tokenize(self.tokenizer, [text], self.rules.limits.longest_sequence)[0].ids)
 
 

@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from lorapipe.core.batch import IGNORED, MIN_SHARED_PREFIX, TokenSequence
+from lorapipe.core.batch import IGNORED, TokenSequence, shared_prefix_length
 from lorapipe.dataloader.readers.listing import Listing
 from lorapipe.dataloader.readers.megatron import IndexedDataset
 from lorapipe.dataloader.tokenizing.prefixes import find_prefix_groups
@@ -109,7 +109,7 @@ class BlockBuilder:
         if values:
             self._values.append(f"{json.dumps(values)}\n".encode())
             identity, digest = identity or digest, xxhash.xxh3_64_intdigest(self._values[-1], seed=digest)
-        shared = _shared_prefix(sequences[0][0], sequences[1][0]) if len(sequences) == 2 else 0
+        shared = shared_prefix_length(sequences[0][0][:-1], sequences[1][0][:-1]) if len(sequences) == 2 else 0
         self._facts.append(
             (index, (*lengths, 0)[:2], trained, shared, digest, identity or digest, 0, self._tokens, 0, 0)
         )
@@ -119,12 +119,6 @@ class BlockBuilder:
     def build(self) -> Block:
         input_ids, labels = (np.concatenate(parts) for parts in zip(*self._sequences, strict=True))
         return Block(self._place, np.array(self._facts, FACTS), input_ids, labels, b"".join(self._values))
-
-
-def _shared_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    length = min(len(first), len(second)) - 1
-    shared = int(np.argmax(np.append(first[:length] != second[:length], True)))
-    return shared if shared >= MIN_SHARED_PREFIX else 0
 
 
 class StoreWriter:
