@@ -152,9 +152,9 @@ def test_the_missing_package_is_named_only_where_it_would_be_used(tiny, llama, m
     folder = tiny("qwen3_5_text")
     monkeypatch.setitem(sys.modules, "fla", None)
     assert choose(llama) is choose(folder, has_triton=False) is None
-    assert "lorapipe[fla]" not in caplog.text
+    assert "flash-linear-attention" not in caplog.text
     assert choose(folder) is None
-    assert "pip install 'lorapipe[fla]'" in caplog.text
+    assert "pip install flash-linear-attention" in caplog.text
 
 
 def test_with_the_package_installed_the_cpu_still_proves_and_packs(tiny, tmp_path):

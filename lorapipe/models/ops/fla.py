@@ -34,7 +34,7 @@ def choose_kernel(skeleton: Skeleton, device: torch.device, *, has_triton: bool,
     if not is_installed():
         logger.warning(
             "This model's recurrent layers are much slower and take more memory without flash-linear-attention. "
-            "Install it with: pip install 'lorapipe[fla]'"
+            "Install it with: pip install flash-linear-attention"
         )
         return None
     kinds = {tuple(each.shape for each in module.parameters()): module for module in rules}
