@@ -16,7 +16,7 @@ class Draw(NamedTuple):
 
 class Reply:
     def __init__(self, prompt: Prompt, tokenizer: Any, *, seed: int, row: int, sample: int = 0, step: int = 0) -> None:
-        """The four numbers and a token's position are all that its random numbers depend on."""
+        """A token's random numbers depend only on `seed`, `row`, `sample`, `step` and its position."""
         self.prompt, self.row = prompt, row
         self.tokens = list(prompt.ids)
         self.log_probs: list[float] = []

@@ -11,7 +11,8 @@ from lorapipe.models.decoding.budget import CacheBudget
 from lorapipe.models.decoding.passes import GroupPasses
 
 _SORTED_ROUNDS = {"packed": 1, "padded": 4, "none": 4, "unpadded": 32}
-"""Rows are sorted by length within so many pipelinefuls. More save padding, and hold the first replies back longer."""
+"""Rows are sorted by length within runs that fill the pipelines so many times. Longer runs save padding, but hold the
+first replies back longer."""
 
 
 @dataclass(frozen=True)

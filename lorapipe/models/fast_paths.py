@@ -31,7 +31,7 @@ class FastPaths:
     delta_rule: Kernel | None
     """For recurrent layers."""
     fp8_in_evals: bool
-    """A reference is scored, and a sample drawn, as in an eval. They must round as the policy does."""
+    """Whether eval mode uses FP8 too. References and samples come from it, and must round as the policy does."""
 
     @property
     def names(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -49,8 +48,6 @@ from lorapipe.models.views import deep_view
 from lorapipe.models.wiring.trunk import is_logit_transform
 
 logger = logging.getLogger(__name__)
-
-_RANDOM_RATE = re.compile("dropout|pdrop|jitter_noise")
 
 ARCHITECTURES: dict[str, type["CausalLMPipe"]] = {}
 """By `model_type`. A later class replaces an earlier one, so a plugin wins over a built-in architecture."""
@@ -119,7 +116,7 @@ class CausalLMPipe:
         self.exported_config = copy.deepcopy(skeleton.model.config)
         skeleton.switch_outputs_off()
         if not config.objective.allows_dropout:
-            self._switch_dropout_off()
+            skeleton.switch_dropout_off()
 
         self.rope = Rope(skeleton, is_dynamic_yarn=getattr(config.rope_scaling, "type", None) == "dynamic-yarn")
         self.features = self._choose_features(longest_sequence)
@@ -195,7 +192,7 @@ class CausalLMPipe:
         return plain
 
     def compiles(self, index: int) -> bool:
-        """Of a decoder layer's place in the pipeline. The recurrent kernels forbid it."""
+        """Whether the decoder layer at this place in the pipeline is compiled. Recurrent layers cannot be."""
         return self.fast_paths.compiles and not self.circuit.recurrent_layers[index - 1]
 
     @property
@@ -335,13 +332,3 @@ class CausalLMPipe:
         parts = self.skeleton.parts()
         blanks = {name: part if isinstance(part := parts[name], Tensor) else deep_view(part) for name in names}
         return {name: self.loader.load(part, tables_on_host=self._tables_on_host)[0] for name, part in blanks.items()}
-
-    def _switch_dropout_off(self) -> None:
-        """The adapters' is off already; this is the model's own."""
-        for module in self.skeleton.text_modules().values():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
-            for holder in (module, getattr(module, "config", module)):
-                for name, rate in list(vars(holder).items()):
-                    if isinstance(rate, float) and _RANDOM_RATE.search(name):
-                        setattr(holder, name, 0.0)

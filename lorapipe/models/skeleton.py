@@ -24,6 +24,7 @@ _NAMES_ON_DISK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_pr
 _UNDECLARED_EXPERTS = ("Llama4TextExperts",)
 """These are gated and transposed, but do not say so as all others do."""
 _RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
+_RANDOM_RATE = re.compile("dropout|pdrop|jitter_noise")
 
 Part = nn.Module | Tensor
 
@@ -126,6 +127,11 @@ class Skeleton:
     def layer_count(self) -> int:
         return len(self.layers)
 
+    @property
+    def token_modules(self) -> list[str]:
+        """The embedding and the head, as `modules_to_save` names them."""
+        return [self.embedding_name.rpartition(".")[2], self.head_name]
+
     def layer_name(self, index: int) -> str:
         return f"{self.layers_name}.{index}"
 
@@ -166,6 +172,16 @@ class Skeleton:
             for flag in ("output_attentions", "output_hidden_states", "output_router_logits"):
                 if getattr(config, flag, False):
                     setattr(config, flag, False)
+
+    def switch_dropout_off(self) -> None:
+        """The model's own dropout and router noise. The adapters' dropout is set when they are added."""
+        for module in self.text_modules().values():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            for holder in (module, getattr(module, "config", module)):
+                for name, rate in list(vars(holder).items()):
+                    if isinstance(rate, float) and _RANDOM_RATE.search(name):
+                        setattr(holder, name, 0.0)
 
     def is_text(self, name: str) -> bool:
         return f"{name}.".startswith(self._text_prefixes)

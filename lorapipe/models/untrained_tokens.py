@@ -40,7 +40,7 @@ def warn_of_untrained_tokens(
             "The data holds %s%s Start from the instruct model, or set modules_to_save = %s.",
             " It also holds ".join(faults),
             " The model cannot learn to write those, nor to stop at one." if found["rows in the head"] else "",
-            [skeleton.embedding_name.rpartition(".")[2], skeleton.head_name],
+            skeleton.token_modules,
         )
 
 

@@ -14,7 +14,8 @@ GPU_LOGITS_PER_CHUNK = 2**27
 """No float32 copy of the logits is made, so the chunks can be large enough to keep a GPU's matmuls at full speed."""
 _NAME = "the compiled head"
 _CHECK_TOKENS, _COMPARED_TOKENS = 347, 16
-"""The kernel is made for the first. With fewer than twice a GPU's multiprocessors, it would be split in two."""
+"""The kernel is compiled for `_CHECK_TOKENS`. For fewer tokens than twice a GPU's multiprocessors, the compiler would
+split it in two."""
 
 
 class CompiledScorer:

@@ -12,7 +12,7 @@ from lorapipe.models.opaque import opaque
 
 
 def with_dropout(inputs: Tensor, rate: float, seed: Tensor | None) -> Tensor:
-    """Without the factor that makes up for it, which costs less on the bottleneck."""
+    """Only the mask is applied. The caller divides by `1 - rate`, on a smaller tensor where it can."""
     if not rate:
         return inputs
     kept = dropout_mask(inputs.detach(), rate, seed)

@@ -112,7 +112,7 @@ class _FrozenWithLora(torch.autograd.Function):
 
 
 class FrozenLinear(nn.Module):
-    """Stands in for a linear module whose matrix is quantized or kept on the host."""
+    """Stands in for a linear module whose matrix is quantized, kept on the host, or multiplied in FP8."""
 
     def __init__(self, stored: FrozenWeight, bias: nn.Parameter | None, *, is_transposed: bool = False) -> None:
         super().__init__()

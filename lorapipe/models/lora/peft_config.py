@@ -64,7 +64,7 @@ def _modules_to_save(config: Config, skeleton: Skeleton) -> list[str]:
             leaves = {name.rpartition(".")[2] for name in names}
             raise UserError(f"modules_to_save: the model has no '{wanted}'.{did_you_mean(wanted, leaves)}")
     # A new token means nothing until its rows of the embedding and the head have been trained.
-    for_new_tokens = [skeleton.embedding_name.rpartition(".")[2], skeleton.head_name] if config.add_tokens else []
+    for_new_tokens = skeleton.token_modules if config.add_tokens else []
     return list(dict.fromkeys([*config.modules_to_save, *for_new_tokens]))
 
 

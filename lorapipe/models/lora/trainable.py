@@ -22,7 +22,8 @@ from lorapipe.models.skeleton import NoMetaDraws, Skeleton, stored_buffers
 @dataclass(frozen=True)
 class Trainable:
     parameters: dict[str, nn.Parameter]
-    """On the meta device, by the name that exports and checkpoints use. A tied weight has one name."""
+    """On the meta device, by the name that exports and checkpoints use. A tied weight has one name in a full
+    fine-tune, and can have several in an adapter."""
     origins: dict[Tensor, str]
     """The base model's tensor that each parameter or stored buffer starts from, frozen or not. Adapters have none."""
     lora_config: LoraConfig | None

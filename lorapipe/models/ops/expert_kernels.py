@@ -20,7 +20,7 @@ FEW_EXPERTS = 8
 
 @dataclass(frozen=True)
 class ExpertKernels:
-    """The most bytes that are expanded at once. On a CPU they should stay in its cache."""
+    """The most bytes of experts that each kernel dequantizes at once. On a CPU they should fit in its cache."""
 
     group_bytes: int = 2**22
     grouped_mm_bytes: int = 0

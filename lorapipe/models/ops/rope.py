@@ -38,7 +38,7 @@ _SCALING_KEYS = {
 
 
 def apply_context_keys(text_config: PreTrainedConfig, keys: ContextKeys) -> None:
-    """Write the config's rope and window into the model's, in the form that Transformers reads."""
+    """Write the config's rope and context length into the model's config, in the form that Transformers reads."""
     parameters = global_rope_parameters(text_config)
     if (keys.rope_theta or keys.rope_scaling) and "rope_type" not in parameters:
         raise UserError(

@@ -17,7 +17,7 @@ SLICE_TOKENS = 4096
 
 
 def is_sliced(batch: TokenBatch) -> bool:
-    """Where a layer keeps its activations, slices would add a forward pass to save what the user did not ask to."""
+    """Slices cost another forward pass, so a layer that is set to keep its activations is never sliced."""
     return batch.input_ids.numel() > LONG_BATCH and (batch.is_recomputed or not torch.is_grad_enabled())
 
 

@@ -20,10 +20,9 @@ from lorapipe.models.features import Proof
 from lorapipe.models.ops.attention import SpanAttention
 from lorapipe.models.ops.rope import Rope
 from lorapipe.models.proof.layers import CPU, pipeline_of
-from lorapipe.models.proof.probe import VOCAB_SIZE, Probe
+from lorapipe.models.proof.probe import Probe
 from lorapipe.models.proof.search import undisturbed
 from lorapipe.models.proof.trials import TOLERANCE, MismatchError
-from lorapipe.models.wiring.tracing import first_ordinary_id
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +69,7 @@ class _Trial:
         return cls(probe, path, [layers[start:stop] for start, stop in pairwise([0, *starts, len(layers)])])
 
     def check(self, caching: Caching) -> tuple[CacheSize, ...]:
-        size = min(VOCAB_SIZE, len(self.probe.embedding.weight))
-        draw: Any = partial(np.random.default_rng(0).integers, first_ordinary_id(size), size)
+        draw: Any = partial(np.random.default_rng(0).integers, *self.probe.id_range)
         prefix = draw(MIN_SHARED_PREFIX + 1).tolist()
         rows = [prefix + draw(2).tolist(), draw(6).tolist(), prefix + draw(5).tolist()]
         rows = [row[-6:] for row in rows] if caching == "unpadded" else rows

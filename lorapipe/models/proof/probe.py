@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 from lorapipe.models.skeleton import Skeleton, UnsupportedModelError
 from lorapipe.models.views import with_replaced
 from lorapipe.models.wiring.calls import Call, invoke, leaves, with_leaves
+from lorapipe.models.wiring.tracing import first_ordinary_id
 from lorapipe.models.wiring.trunk import StandIn, stand_ins
 
 VOCAB_SIZE = 256
@@ -47,6 +48,12 @@ class Probe:
         self.kinds = tuple(firsts.setdefault(_kind(skeleton, index), index) for index in range(skeleton.layer_count))
         self._results: dict[int, Any] = {}
         self._unrepeatable: set[int] = set()
+
+    @property
+    def id_range(self) -> tuple[int, int]:
+        """The lowest token id that a trial draws, and one past the highest."""
+        size = min(VOCAB_SIZE, len(self.embedding.weight))
+        return first_ordinary_id(size), size
 
     def is_sampled(self, index: int) -> bool:
         return index in (self.kinds[index], len(self.kinds) - 1)

@@ -14,10 +14,9 @@ from lorapipe.core.token_batch import collate
 from lorapipe.models.features import Features, Proof
 from lorapipe.models.ops.attention import SpanAttention
 from lorapipe.models.proof.layers import CPU, pipeline_of
-from lorapipe.models.proof.probe import VOCAB_SIZE, Probe
+from lorapipe.models.proof.probe import Probe
 from lorapipe.models.skeleton import UnsupportedModelError
 from lorapipe.models.wiring.calls import Call, leaf_at
-from lorapipe.models.wiring.tracing import first_ordinary_id
 from lorapipe.models.wiring.trunk import is_logit_transform
 
 TOLERANCE = 1e-4
@@ -41,8 +40,7 @@ class Trials:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        size = min(VOCAB_SIZE, len(self.probe.embedding.weight))
-        ids = np.random.default_rng(self.seed).integers(first_ordinary_id(size), size, 3 * MIN_SHARED_PREFIX)
+        ids = np.random.default_rng(self.seed).integers(*self.probe.id_range, 3 * MIN_SHARED_PREFIX)
         prefix, first, second, alone = np.split(ids, np.cumsum([MIN_SHARED_PREFIX + 1, 3, 8]))
         rows = np.concatenate([prefix, first]), alone[:9], np.concatenate([prefix, second])
         self._sequences = [TokenSequence(row, np.where(np.arange(len(row)) < _PROMPT, IGNORED, row)) for row in rows]

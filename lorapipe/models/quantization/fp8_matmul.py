@@ -45,7 +45,7 @@ class Fp8Operand(FrozenWeight):
         return replace(self, stored=self.stored.moved(move), row_scales=move(self.row_scales))
 
     def rounded(self) -> Tensor:
-        """Over the rows' scales."""
+        """The matrix in FP8, with each row divided by its scale."""
         return torch.div(
             self.dequantize(), self.row_scales[:, None], out=self.row_scales.new_empty(self.shape, dtype=FP8)
         )
