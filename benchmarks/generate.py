@@ -108,7 +108,7 @@ def compare_tokens(adapter: Path, question: str) -> bool:
     """One reply that no token stops. Each figure is the median of the nine tokens around it."""
     from dataclasses import replace
 
-    from lorapipe.config.load import load_inference_config
+    from lorapipe.config.inference import load_inference_config
     from lorapipe.dataloader import read_prompts
     from lorapipe.distributed.context import join_run
     from lorapipe.generation import Reply

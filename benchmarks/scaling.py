@@ -10,13 +10,18 @@ import random
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
-from tests.support.runs import train
+import psutil
+
+from tests.support.runs import TIME_LIMIT, Run, start_training
 from tests.support.tiny import save_tiny_model
 
-ROWS, STEPS, FACTOR = 20_000, 200, 10
+ROWS, STEPS, FACTOR = 20_000, 100, 10
 SLACK = 1.05
 """On both the time and the memory."""
 
@@ -27,7 +32,9 @@ class Cost(NamedTuple):
     training_seconds: float
     """From there to the exit, with evals, checkpoints and exports."""
     peak_gib: float
-    """Of both ranks' whole processes together."""
+    """Of both ranks together, without mapped files, whose pages the system takes back when it needs them."""
+    resident_gib: float
+    """The same with them."""
 
 
 def write_chats(path: Path, count: int) -> Path:
@@ -53,21 +60,29 @@ def measure(folder: Path, model: Path, rows: int, steps: int) -> Cost:
         "keep_states": 2,
     }
     began = time.time()
-    run = train(folder, config)
-    ended, last = time.time(), run.metrics[-1]
+    ranks, peak = start_training(folder, config), 0
+    processes = [psutil.Process(process.pid) for process in ranks.processes]
+    with suppress(psutil.NoSuchProcess):
+        while time.time() < began + TIME_LIMIT and not wait([ranks.processes[0].sentinel], timeout=0.02):
+            peak = max(peak, sum(memory.rss - memory.shared for memory in map(psutil.Process.memory_info, processes)))
+    run, ended = Run(folder / "runs", *ranks.wait()), time.time()
+    if any(run.statuses):
+        sys.exit(run.output)
     ready = (run.folder / "config.toml").stat().st_mtime
-    return Cost(ready - began, ended - ready, sum(last[f"train/stage{stage}/peak_memory_gib"] for stage in range(2)))
+    resident = sum(run.metrics[-1][f"train/stage{stage}/peak_memory_gib"] for stage in range(2))
+    return Cost(ready - began, ended - ready, peak / 2**30, resident)
 
 
 def main(folder: Path) -> int:
     model = save_tiny_model(folder / "model")
     measure(folder / "warm-up", model, 100, 1)  # It starts the server that the ranks are forked from.
-    print("| Rows | Steps | Before the first step, s | Training, s | Peak memory, GiB |\n" + "|---" * 5 + "|")
+    print("| Rows | Steps | Before the first step, s | Training, s | Private GiB | Resident GiB |\n" + "|---" * 6 + "|")
     costs = []
-    for rows, steps in (ROWS, STEPS), (FACTOR * ROWS, STEPS), (ROWS, FACTOR * STEPS):
-        costs.append(measure(folder / f"{rows}-{steps}", model, rows, steps))
-        print(f"| {rows:,} | {steps:,} | {{:.1f}} | {{:.1f}} | {{:.3f}} |".format(*costs[-1]), flush=True)
-    base, more_rows, more_steps = costs
+    for rows, steps in (ROWS, STEPS), (FACTOR * ROWS, STEPS), (ROWS, FACTOR * STEPS), (ROWS, STEPS):
+        costs.append(measure(folder / str(len(costs)), model, rows, steps))
+        print(f"| {rows:,} | {steps:,} | {{:.1f}} | {{:.1f}} | {{:.3f}} | {{:.3f}} |".format(*costs[-1]), flush=True)
+    before, more_rows, more_steps, after = costs
+    base = Cost(*map(fmean, zip(before, after, strict=True)))
     checks = {
         "Ten times the rows, time before the first step": (more_rows[0] / base[0], FACTOR),
         "Ten times the steps, training time": (more_steps[1] / base[1], FACTOR),

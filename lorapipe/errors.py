@@ -35,6 +35,11 @@ class StepAbandoned(LorapipeError):
         return "Stopped."
 
 
+def first_line(error: object) -> str:
+    """Of a library's error, for a message of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def first_few(names: Sequence[str], most: int) -> str:
     """For a message: so many of the names, and the number of the others."""
     return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

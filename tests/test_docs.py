@@ -1,8 +1,12 @@
-"""Every TOML block of the README and the manual loads as a config, and every Python block runs."""
+"""The README and the manual: each block runs or says why not, and each link and quoted message is real."""
 
+import ast
+import json
 import os
 import re
 import runpy
+import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -14,16 +18,18 @@ import tomli_w
 import torch
 from safetensors.torch import load_file
 
+from lorapipe.cli import main
 from lorapipe.config import load_config
 from tests.support.oracle import make_rows
 from tests.support.runs import Ranks, train, write_config, write_rows
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?ms)^ *```(\w*)[^\n]*\n(.*?)^ *```")
 
 
 def blocks(language):
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+    for page in PAGES:
         found = [textwrap.dedent(code) for name, code in BLOCK.findall(page.read_text()) if name == language]
         for number, code in enumerate(found, start=1):
             # These start their own ranks, and so import every library anew.
@@ -130,3 +136,73 @@ def _run_block():
             expected = next(tensor for key, tensor in saved.items() if key.endswith(f"{name}.weight"))
             assert torch.equal(table.weight, expected)
         assert model.config.rope_parameters["rope_type"] == "yarn"
+
+
+def commands():
+    """The lines of the shell blocks, but for the benchmarks' own. `benchmarks.tutorial` runs the tutorial's."""
+    for block in blocks("sh"):
+        (code,) = block.values
+        if not block.id.startswith(("tutorial", "benchmarks")) and not code.startswith("# Not run by the tests"):
+            for line in filter(None, (line.partition("#")[0].strip() for line in code.splitlines())):
+                yield pytest.param(line, marks=[pytest.mark.slow] * ("doctor" in line))
+
+
+@pytest.fixture(scope="module")
+def finished_run(llama, tmp_path_factory):
+    """A folder with the files that the manual's commands name."""
+    folder = tmp_path_factory.mktemp("commands")
+    turns = [[("user", f"Double {n}."), ("assistant", f"It is {2 * n}.")] for n in range(12)]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
+    dataset = {"dataset_path": write_rows(folder / "chats.jsonl", chats), "eval_size": 2}
+    keys = {"model": llama, "datasets": [dataset], "max_steps": 1, "sampling": {"max_new_tokens": 4}}
+    train(folder, keys).folder.rename(folder / "runs/RUN")
+    write_config(folder / "config.toml", keys | {"output_dir": "runs"})
+    write_rows(folder / "prompts.jsonl", chats[:2])
+    return folder
+
+
+@pytest.mark.parametrize("line", list(commands()))
+def test_a_command_runs(line, finished_run, llama, tmp_path):
+    folder = shutil.copytree(finished_run, tmp_path / "project")
+    program, *argv = shlex.split(line)
+    assert program == "lorapipe", "Say in the block's first line why the tests do not run it."
+    if argv[0] == "init":
+        (folder / "config.toml").unlink()
+        argv[argv.index("--model") + 1] = str(llama)
+    (folder / "typed").write_text("Hello.\n")
+    in_own_process(folder, _run_command, argv)
+
+
+def _run_command(argv):
+    sys.stdin = Path("typed").open()  # noqa: SIM115
+    assert main(argv) == 0
+
+
+@pytest.mark.parametrize("code", list(blocks("jsonl")))
+def test_example_rows_are_read_as_training_data(code, llama, tmp_path):
+    rows = list(map(json.loads, code.splitlines()))
+    dataset = {"dataset_path": write_rows(tmp_path / "rows.jsonl", rows)}
+    keys = {"model": llama, "output_dir": tmp_path, "cache_dir": tmp_path / "cache", "datasets": [dataset]}
+    in_own_process(tmp_path, main, ["data", "--config", str(write_config(tmp_path / "config.toml", keys))])
+    assert f"dataset0: {len(rows)} row" in (tmp_path / "rank0.log").read_text()
+
+
+def test_troubleshooting_quotes_the_programs_own_messages():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("lorapipe/**/*.py"))
+    constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    source = "\n".join(value for value in constants if isinstance(value, str))
+    ours = (ROOT / "docs/troubleshooting.md").read_text().partition("## Messages from other programs")[0]
+    parts = [part.strip() for message in re.findall(r"(?m)^\| `(.+?)` \|", ours) for part in message.split("...")]
+    assert len(parts) > 10
+    assert [part for part in parts if part not in source] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", page.read_text())):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.+)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], link

@@ -20,7 +20,7 @@ from lorapipe.dataloader.examples import BadRowError, Conversation, Document, Ex
 from lorapipe.dataloader.formats import RowFormatReader
 from lorapipe.dataloader.readers import Reader
 from lorapipe.dataloader.source import Source
-from lorapipe.errors import UserError, did_you_mean
+from lorapipe.errors import UserError, did_you_mean, first_line
 from lorapipe.models import check_model
 
 logger = logging.getLogger(__name__)
@@ -156,7 +156,7 @@ def _is_on_hub(name: str, kind: str) -> bool:
     except Exception as error:  # Those of the HTTP client have no base in common with the Hub's.
         if isinstance(try_to_load_from_cache(name, "config.json", repo_type=kind), str):
             return True
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         if path.parent.is_dir():
             raise UserError(f"no such file or folder.{hint} As a Hub id, it cannot be looked up: {cause}") from None
         logger.warning("%s is no local path, and was not checked, since the Hub cannot be asked: %s", name, cause)

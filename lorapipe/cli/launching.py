@@ -77,7 +77,7 @@ def joining(config: "Config", package: str) -> Iterator["RankContext"]:
 
 
 def inference_config(args: Namespace, exports: Sequence[Path], ranks: int | None, *, scores: bool = False) -> "Config":
-    from lorapipe.config.load import load_inference_config
+    from lorapipe.config.inference import load_inference_config
 
     return load_inference_config(args.config, exports, args.overrides, scores=scores, world_size=ranks)
 

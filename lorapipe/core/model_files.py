@@ -13,7 +13,7 @@ from huggingface_hub.utils import disable_progress_bars
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from lorapipe.core.pretrained import find_model_file
-from lorapipe.errors import UserError
+from lorapipe.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def _local_folder(location: str, revision: str | None, patterns: Sequence[str]) 
             return Path(snapshot_download(location, revision=revision, allow_patterns=list(patterns)))
     except (OSError, HfHubHTTPError) as error:
         # A cache that Transformers filled has all that a run needs, but no licence, for one.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         cached = find_model_file(location, CONFIG, revision) or find_model_file(location, TOKENIZER_CONFIG, revision)
         if cached is None:
             raise UserError(f"Cannot get the files of {location}: {cause}") from error

@@ -20,7 +20,7 @@ from huggingface_hub.errors import (
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import resolve_revision
 
-from lorapipe.errors import UserError
+from lorapipe.errors import UserError, first_line
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 
@@ -46,7 +46,7 @@ def read_model_config(model: str, revision: str | None = None) -> PreTrainedConf
                 "Transformers has, whatever trust_remote_code says."
             ) from error
         place = "the folder has no usable config.json" if Path(model).is_dir() else "no such folder or Hub model"
-        raise UserError(f"model = '{model}': {place}.\n{_first_line(error)}") from error
+        raise UserError(f"model = '{model}': {place}.\n{first_line(error)}") from error
     vars(config).pop("auto_map", None)  # An export would name files that it does not have.
     return config
 
@@ -68,7 +68,7 @@ def find_model_file(model: str, name: str, revision: str | None = None) -> Path 
             return None
         _raise_if_outage(error, model, name)
         if not isinstance(error, LocalEntryNotFoundError):
-            raise UserError(f"model = '{model}': cannot get {name}.\n{_first_line(error)}") from error
+            raise UserError(f"model = '{model}': cannot get {name}.\n{first_line(error)}") from error
     return None
 
 
@@ -109,9 +109,5 @@ def _raise_if_outage(error: BaseException, model: str, name: str) -> None:
     if failure and not has_answered and not _is_bare_404(failure) and not is_offline_mode():
         raise UserError(
             f"'{model}' is not a folder here, and the Hub cannot be reached to look for its {name}. Try again later, "
-            f"or set HF_HUB_OFFLINE=1 to use only what is cached.\n{_first_line(causes[-1])}"
+            f"or set HF_HUB_OFFLINE=1 to use only what is cached.\n{first_line(causes[-1])}"
         ) from error
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]

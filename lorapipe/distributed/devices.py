@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Literal
 
-from lorapipe.errors import LorapipeError, UserError
+from lorapipe.errors import LorapipeError, UserError, first_line
 
 _NVIDIA_DRIVER = "/dev/nvidiactl"
 _GPU_DRIVERS = (_NVIDIA_DRIVER, "/dev/kfd", "/dev/dxg")  # Also AMD's, and that of any GPU under WSL.
@@ -42,7 +42,7 @@ def _check_driver() -> None:
         torch.cuda.init()  # Only this raises the reason.
     except RuntimeError as error:
         toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise LorapipeError(
             f"This machine has GPUs, but torch {torch.__version__}, which is built for {toolkit}, cannot start them. "
             "Update the driver, or install a build of torch for the version that the driver supports (`nvidia-smi` "

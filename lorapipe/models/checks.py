@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorapipe.core.batch import MIN_SHARED_PREFIX, MicroBatch, Row, TokenSequence
+from lorapipe.errors import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def passes_check(name: str, run_both: Callable[[], Pairs], tolerance: float) -> 
 
 def warn_of_dropped_path(name: str, failure: Exception) -> None:
     logger.debug("The check of %s raised:", name, exc_info=failure)
-    cause = str(failure).strip().partition("\n")[0] or type(failure).__name__
+    cause = first_line(failure) or type(failure).__name__
     logger.warning("Not using %s, which failed its check on this device: %s. Training goes on without.", name, cause)
 
 

@@ -9,7 +9,7 @@ import torch
 from lorapipe.config import Config
 from lorapipe.core.capabilities import CPU, GEFORCE, Capabilities
 from lorapipe.distributed.ranks import Ranks
-from lorapipe.errors import LorapipeError, UserError
+from lorapipe.errors import LorapipeError, UserError, first_line
 
 GIB = 2**30
 FRAGMENTATION = 0.03
@@ -58,7 +58,7 @@ class Device:
         try:
             free, total = torch.cuda.mem_get_info(device)
         except RuntimeError as error:  # Asking takes a CUDA context, which a full or reserved GPU refuses.
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise LorapipeError(
                 f"GPU {device.index} cannot be used: {reason}. See in `nvidia-smi` whether another program holds it. "
                 "`lorapipe plan --gpus` needs no GPU."

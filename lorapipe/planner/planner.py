@@ -8,7 +8,7 @@ from lorapipe.config import Config
 from lorapipe.config.variants import variants_of
 from lorapipe.core.layout import Schedule
 from lorapipe.dataloader import PipelineDataLoader, PreparedData, RowSet
-from lorapipe.errors import LorapipeError
+from lorapipe.errors import LorapipeError, first_line
 from lorapipe.models import CausalLMPipe
 from lorapipe.models.fast_paths import FastPaths
 from lorapipe.planner.dry_model import DryModel
@@ -38,7 +38,7 @@ def tracing_errors() -> Iterator[None]:
     except LorapipeError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise TracingError(f"The planner cannot trace this model: {type(error).__name__}: {cause}") from error
 
 
@@ -62,7 +62,7 @@ class Planner:
         self.hardware, self._data, self._tokenizer_size = hardware, data, tokenizer_size
         self._dry_models: dict[Hashable, DryModel] = {}
         self._workloads: dict[Hashable, Workload] = {}
-        self._optimizers: dict[str, OptimizerCosts] = {}
+        self._optimizers: dict[Hashable, OptimizerCosts] = {}
 
     def plan(self, config: Config, variant_count: int | None = None) -> Plan:
         """The fastest plan that fits, or else the one that comes nearest.
@@ -100,9 +100,9 @@ class Planner:
 
     def _variant(self, config: Config) -> VariantCosts:
         dry = self._dry_model(config)
-        if config.optimizer.type not in self._optimizers:
-            self._optimizers[config.optimizer.type] = OptimizerCosts.of(config, dry.trained_dtype)
-        return VariantCosts(config, dry, self._optimizers[config.optimizer.type])
+        if (key := (config.optimizer.type, config.optimizer.kahan_sum)) not in self._optimizers:
+            self._optimizers[key] = OptimizerCosts.of(config, dry.trained_dtype)
+        return VariantCosts(config, dry, self._optimizers[key])
 
     def _arrangements(self, config: Config) -> Iterator[tuple[int, Schedule]]:
         ranks, asked = len(self.hardware.devices), config.pipeline_schedule

@@ -121,17 +121,14 @@ class _Sizes:
         self._trained = loader.micro_batch_sums(loader.rows.facts("trained").astype(np.int64))
         if samples := config.objective.samples_per_row:
             # Each sample is taken to be as long as it may be, and its prompt as long as its row.
-            added, shares = (
-                samples * config.sampled_tokens * np.array(list(map(len, lengths))),
-                loader.budget.shares_prefixes,
-            )
-            has_own_reply = config.objective.rows != RowKind.PROMPTS
+            added = samples * config.sampled_tokens * loader.micro_batch_sums((loader.rows.lengths > 0).sum(axis=1))
+            shares, has_own_reply = loader.budget.shares_prefixes, config.objective.rows != RowKind.PROMPTS
             whole, self._trained = whole * (samples + has_own_reply) + added, self._trained + added
-            lengths = [_with_samples(own, samples, config.sampled_tokens, shares, has_own_reply) for own in lengths]
+            lengths = (_with_samples(own, samples, config.sampled_tokens, shares, has_own_reply) for own in lengths)
         self._is_packed = loader.budget.packed
-        self._sequences, self._longest = (np.array([measure(own) for own in lengths]) for measure in (len, max))
-        computed = np.array([sum(own) for own in lengths])
-        self._squares = sum(length * length for own in lengths for length in own)
+        measures = ((len(own), max(own), sum(own), sum(length * length for length in own)) for own in lengths)
+        self._sequences, self._longest, computed, squares = np.fromiter(measures, (np.int64, 4), len(whole)).T
+        self._squares = int(squares.sum())
         self.tokens = computed if self._is_packed else self._sequences * self._longest
         self._shared = whole - computed
 

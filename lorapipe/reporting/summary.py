@@ -19,7 +19,7 @@ class Summary:
     best: Path | None
     best_step: int | None
     final: Path | None
-    """None if the run was stopped."""
+    """None if the run was stopped, or has dropped out of its sweep."""
     is_adapter: bool
 
     def describe(self, config_flags: list[str], train_flags: list[str] | None) -> str:

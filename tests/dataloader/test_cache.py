@@ -71,6 +71,15 @@ def flip_a_bit(path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+@pytest.mark.parametrize("damage", [flip_a_bit, os.remove])
+def test_damage_to_the_rows_labels_is_noticed(space, builds, damage):
+    path = space.write("a.jsonl", [{"input_ids": [5, 6, number], "label": number > 7} for number in range(7, 10)])
+    space.mix(space.entry(path), rl={"method": "kto"})
+    damage(next((space.folder / "cache").glob("*/values.bin")))
+    rows = space.mix(space.entry(path), rl={"method": "kto"}).train
+    assert ([row.values["label"] for row in rows], len(builds)) == ([False, True, True], 2)
+
+
 @pytest.mark.parametrize("always_hashed", [0, 2**20])
 def test_damage_that_keeps_a_size_is_noticed(space, builds, monkeypatch, caplog, always_hashed):
     monkeypatch.setattr(checksums, "_ALWAYS_HASHED_BYTES", always_hashed)

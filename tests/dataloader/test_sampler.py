@@ -238,8 +238,9 @@ def test_nor_does_the_plan_of_rows_that_begin_alike_ever_move(loader_for, keys, 
 
 def test_rows_that_begin_alike_go_together_and_pay_once(loader_for):
     rows = [{"input_ids": [200] * 20 + [number % 3] * 180 + [number] * 10} for number in range(3, 123)]
-    assert loader_for(rows, share=True, batch_size_tokens=400).micro_batch_lengths() == [[210] + [10] * 19] * 6
-    assert loader_for(rows, share=True, micro_batch_size_per_gpu=8).micro_batch_lengths() == [[210] + [10] * 7] * 15
+    assert list(loader_for(rows, share=True, batch_size_tokens=400).micro_batch_lengths()) == [[210] + [10] * 19] * 6
+    by_rows = loader_for(rows, share=True, micro_batch_size_per_gpu=8)
+    assert list(by_rows.micro_batch_lengths()) == [[210] + [10] * 7] * 15
 
 
 @pytest.mark.parametrize("keys", [{"micro_batch_size_per_gpu": 4}, {"batch_size_tokens": 100}])

@@ -79,13 +79,13 @@ class PipelineDataLoader:
         """Those of `one_pass`."""
         return [micro_batch for stretch in self.one_pass() for micro_batch in stretch.micro_batches]
 
-    def micro_batch_lengths(self) -> list[list[int]]:
+    def micro_batch_lengths(self) -> Iterator[list[int]]:
         """For each micro-batch of the first epoch, the tokens that each of its sequences computes."""
         plan = self._plan(0)
         present = self.rows.lengths[plan.order] > 0
-        lengths = self._sampler.computed_lengths(plan)[present].tolist()
-        ends = np.cumsum(plan.sums(present.sum(axis=1))).tolist()
-        return [lengths[start:end] for start, end in pairwise([0, *ends])]
+        lengths = self._sampler.computed_lengths(plan)[present]
+        bounds = np.append(0, np.cumsum(plan.sums(present.sum(axis=1))))
+        return (lengths[start:end].tolist() for start, end in pairwise(bounds))
 
     def micro_batch_sums(self, values: np.ndarray) -> np.ndarray:
         """For each micro-batch of the first epoch, the sum of its rows' `values`."""

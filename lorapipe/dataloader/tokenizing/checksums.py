@@ -12,19 +12,22 @@ from lorapipe.dataloader.readers.files import stamp
 
 _CHECKSUMS = "checksums.json"
 _FILES = ("report.json", "facts.bin", "input_ids.bin", "labels.bin")
+_VALUES = "values.bin"
+"""Only rows with a label, or with columns for a reward function, have it."""
 # Hashing a larger file would slow every start, so it is hashed only if it has been written to, or copied.
 _ALWAYS_HASHED_BYTES = 16 * 2**20
 
 
 def write_checksums(folder: Path) -> None:
-    recorded = {name: {"stamp": stamp(folder / name), "digest": _digest(folder / name)} for name in _FILES}
+    names = [*_FILES, _VALUES] if (folder / _VALUES).exists() else _FILES
+    recorded = {name: {"stamp": stamp(folder / name), "digest": _digest(folder / name)} for name in names}
     (folder / _CHECKSUMS).write_text(json.dumps(recorded))
 
 
 def is_intact(folder: Path) -> bool:
     recorded, has_new_stamps = read_json(folder / _CHECKSUMS), False
     try:
-        for name in _FILES:
+        for name in {*_FILES, *recorded}:
             path, was = folder / name, recorded[name]
             now = stamp(path)
             if now == was["stamp"] and now[0] > _ALWAYS_HASHED_BYTES:

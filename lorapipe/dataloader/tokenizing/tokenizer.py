@@ -10,7 +10,7 @@ import xxhash
 from lorapipe.config import Config
 from lorapipe.dataloader.tokenizing.tekken import as_mistral_tokenizes, is_tekken
 from lorapipe.dataloader.tokenizing.template_choice import choose_template
-from lorapipe.errors import UserError
+from lorapipe.errors import UserError, first_line
 
 
 def load_tokenizer(config: Config) -> Any:
@@ -21,7 +21,7 @@ def load_tokenizer(config: Config) -> Any:
     try:
         tokenizer = _from_pretrained(name, revision, config.trust_remote_code)
     except Exception as error:  # The tokenizers library reports a damaged file as a bare Exception.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UserError(f"{key} = '{name}': no tokenizer can be loaded from there. {advice}\n{cause}") from error
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise UserError(f"{key} = '{name}': the tokenizer's files are missing. {advice}")

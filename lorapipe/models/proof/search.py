@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig
 
+from lorapipe.errors import first_line
 from lorapipe.models.features import Features, Proof
 from lorapipe.models.ops.recurrent import is_recurrent
 from lorapipe.models.proof.idle import find_idle_linears
@@ -158,8 +159,8 @@ def _refusing(reason: str) -> Iterator[None]:
     except (UnsupportedModelError, MemoryError):
         raise
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise UnsupportedModelError(f"{reason} ({type(error).__name__}: {first_line})") from error
+        cause = first_line(error)
+        raise UnsupportedModelError(f"{reason} ({type(error).__name__}: {cause})") from error
 
 
 @contextmanager
