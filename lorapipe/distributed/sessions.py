@@ -2,6 +2,7 @@
 
 Linux's parent-death signal would reach the command alone, and not the children of a shell script. So the command
 gets a session of its own, and this file runs beside it as a script that kills the session when its input closes.
+A SIGKILL in the instant before that script is told of the command leaves the command to run to its end.
 """
 
 import os

@@ -14,6 +14,7 @@ RUN = """
 import os, sys
 from lorapipe.distributed.sessions import Session
 session = Session(["sh", "-c", sys.argv[1], "sh", sys.argv[2]], os.environ)
+os.mkdir(sys.argv[2] + "_is_guarded")
 sys.stdin.read()
 session.terminate()
 """
@@ -25,6 +26,7 @@ def test_a_command_and_all_that_it_started_end_with_the_run(tmp_path, ending):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=env, start_new_session=True) as run:
         wait_for(lambda: (tmp_path / "pid.3").exists() and (tmp_path / "pid.3").read_text())
+        wait_for((tmp_path / "pid_is_guarded").exists)
         started = psutil.Process(run.pid).children(recursive=True)
         assert {int(path.read_text()) for path in tmp_path.glob("pid.*")} <= {process.pid for process in started}
         if ending == "SIGKILL":

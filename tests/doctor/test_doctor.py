@@ -42,8 +42,11 @@ def scale_gradients(factor):
     """Where a wrong release of DeepSpeed would: after the loss has been noted."""
     from lorapipe.engine.deepspeed_subclasses import StageEngine
 
-    train_on = StageEngine.train_on
-    StageEngine.train_on = lambda engine, batches, loss, scale: train_on(engine, batches, loss, factor * scale)
+    def scaled(feed):
+        return feed._replace(loss=lambda *arguments: factor * feed.loss(*arguments))
+
+    run = StageEngine.run_forward_and_backward
+    StageEngine.run_forward_and_backward = lambda engine, feeds: run(engine, list(map(scaled, feeds)))
 
 
 def test_a_wrong_gradient_scale_fails_in_either_precision(tmp_path):
