@@ -88,7 +88,9 @@ def test_a_jupyter_kernel_trains_twice_and_shows_the_output(two_runs):
     check_two_runs("".join(message["content"]["text"] for message in shown if message["msg_type"] == "stream"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL], ids=["interrupted", "killed"]
+)
 def test_the_run_saves_when_its_caller_is_stopped(number, keys, tmp_path):
     keys["datasets"][0]["num_repeats"] = keys["max_steps"] = 10_000
     job = Job([sys.executable, "-c", f"import lorapipe; lorapipe.train({keys!r})"], tmp_path / "log")

@@ -33,7 +33,7 @@ SHAPES = {
 
 
 ON_GPUS = [name for name in EXAMPLES if name != "sweep"]
-SLOW_TO_PLAN = ("qwen4_moe", "hqq", "unequal_gpus", "simpo", "kto", "online_dpo")
+SLOW_TO_PLAN = ("qwen4_moe", "hqq", "unequal_gpus", "simpo", "kto", "online_dpo", "grpo")
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def take_head_in_small_chunks():
     head.LOGITS_PER_CHUNK, head.MIN_CHUNK_TOKENS = 1, 16
 
 
-@pytest.mark.parametrize("zero_stage", [1, 2, 3])
+@pytest.mark.parametrize("zero_stage", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("is_full", [False, True], ids=["LoRA", "full"])
 def test_gradients_and_updates_match_the_reference(zero_stage, is_full, tied_llama, adapter, tmp_path):
     keys = {"full_fine_tune": True} if is_full else {"init_adapter": adapter, "activation_checkpointing": True}

@@ -48,7 +48,11 @@ def test_fifty_sizes_compile_a_kind_of_layer_once_and_the_last_layer_once(compil
     ("family", "keys"),
     [
         ("gemma2", {"load_in_4bit": True, "offload_mlp_to_cpu": True, "activation_checkpointing": True}),
-        ("qwen3_moe", {"load_in_4bit": True, "lora_dropout": 0.2, "activation_checkpointing": True}),
+        pytest.param(
+            "qwen3_moe",
+            {"load_in_4bit": True, "lora_dropout": 0.2, "activation_checkpointing": True},
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             "gpt_oss", {"full_fine_tune": True, "target_modules": ["sinks", "q_proj"]}, marks=pytest.mark.slow
         ),

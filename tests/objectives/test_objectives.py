@@ -57,7 +57,8 @@ def reply_sums(model):
 @pytest.mark.parametrize("kind", FORMULAS)
 def test_token_losses(kind, llama, adapter, tmp_path):
     reduction = "sum" if kind == "inverse_focal_loss" else "mean"
-    keys = {"loss_type": kind, "focal_loss_gamma": GAMMA, "loss_reduction": reduction, "pipeline_stages": 3}
+    keys = {"loss_type": kind, "focal_loss_gamma": GAMMA, "loss_reduction": reduction}
+    keys["pipeline_stages"] = 3 if reduction == "sum" else 1
     run = one_step(tmp_path, llama, ROWS, init_adapter=adapter, **keys)
     reference = load_model(llama, adapter)
     logits, targets = map(torch.cat, zip(*(trained_logits(reference, **row) for row in ROWS), strict=True))

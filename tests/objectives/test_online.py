@@ -67,7 +67,7 @@ def rewards_of(call):
 @pytest.mark.parametrize(
     ("beta", "keys", "ranks"),
     [
-        (0, {"pipeline_stages": 3, "micro_batch_size_per_gpu": 2}, 3),
+        pytest.param(0, {"pipeline_stages": 3, "micro_batch_size_per_gpu": 2}, 3, marks=pytest.mark.slow),
         (0.4, {"pipeline_stages": 2, "micro_batch_size_per_gpu": 1}, 4),
         pytest.param(0.4, {"pipeline_stages": 3, "activation_checkpointing": True}, 3, marks=pytest.mark.slow),
         pytest.param(0, {"pipeline_stages": 2, "batch_size_tokens": 50}, 4, marks=pytest.mark.slow),
@@ -269,6 +269,7 @@ def test_a_run_that_its_reward_fails_saves_and_goes_on_to_the_same_bits(keys, tm
     assert all(torch.equal(tensor, whole.tensors()[name]) for name, tensor in resumed.tensors().items())
 
 
+@pytest.mark.slow
 def test_an_eval_that_was_cut_short_is_done_on_resume_and_a_longer_timeout_keeps_the_best(keys, tmp_path):
     keys |= {"pipeline_stages": 1, "max_steps": 2, "eval_steps": 1}
     (tmp_path / "trigger").write_text("SIGTERM")

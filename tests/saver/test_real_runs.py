@@ -111,6 +111,7 @@ def assert_same_run(run, expected):
         assert run.series(tag) == pytest.approx(expected.series(tag), rel=1e-5), tag
 
 
+@pytest.mark.slow
 def test_four_stages_resume_as_two_and_then_as_three(tmp_path, config, uninterrupted):
     train_until(2, tmp_path, config | {"pipeline_stages": 4})
     train_until(5, tmp_path, config | {"stage_layers": [1, 3]}, ask_to_quit)

@@ -57,7 +57,7 @@ def assert_identical(actual, expected):
 
 
 def cases():
-    quick = {("sft", False, 3, 3), ("dpo", True, 2, 4)}
+    quick = {("sft", False, 3, 3), ("dpo", True, 1, 1)}
     for kind in SWEEPS:
         for nf4 in False, True:
             for stages, ranks in (1, 1), (3, 3), (2, 4):
@@ -112,7 +112,7 @@ OTHER_SWEEPS = {
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("dualpipev", "grpo"))) for name in OTHER_SWEEPS],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "dualpipev")) for name in OTHER_SWEEPS],
 )
 def test_the_config_in_a_variants_folder_trains_it_alone(name, llama, tmp_path):
     keys = dict(OTHER_SWEEPS[name])
