@@ -49,6 +49,8 @@ class Progress(BaseModel):
     """The mean over the eval sets by step, since what eval measures last changed. None if it was not finite."""
     not_finite_since: int | None = None
     """The first of the steps up to this one that all had a loss, a gradient or an eval loss that is not finite."""
+    skips_in_a_row: int = 0
+    """How many of those, counted back from this one, were skipped."""
     owes_eval: bool = False
     """This step's eval was cut short, and a resumed run begins with it."""
 

@@ -107,7 +107,6 @@ class Saver:
         checkpoint = self.resume.checkpoint if self.resume else None
         self._has_eval_changed = bool(checkpoint and best_loss.has_eval_changed(checkpoint.progress, self._progress))
         self._best_step: int | None = None
-        self._skips_in_a_row = 0
         self._is_pruning_due = checkpoint is not None
         self._has_missed_checkpoint = False
         self._quits_once_saved = False
@@ -287,8 +286,8 @@ class Saver:
         has_bad_eval = self._progress.eval_losses.get(step.number, 0) is None
         is_bad = was_skipped or has_bad_eval or not math.isfinite(scalars.get("loss", 0))
         self._progress.not_finite_since = (self._progress.not_finite_since or step.number) if is_bad else None
-        self._skips_in_a_row = self._skips_in_a_row + 1 if was_skipped else 0
-        if self._skips_in_a_row == MOST_SKIPS_IN_A_ROW:
+        self._progress.skips_in_a_row = self._progress.skips_in_a_row + 1 if was_skipped else 0
+        if self._progress.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
             raise self._not_finite(
                 f"Stopped at step {step.number}: {MOST_SKIPS_IN_A_ROW} steps in a row had a loss or gradient that is "
                 f"not finite. None of them changed the weights. {_REMEDY}"
@@ -346,7 +345,8 @@ class Saver:
         restore(checkpoint, self.state, self.ranks, with_optimizer=self.config.load_optimizer_states)
         saved = checkpoint.progress
         self._progress.metrics = dict(saved.metrics)
-        self._progress.not_finite_since, self._progress.owes_eval = saved.not_finite_since, saved.owes_eval
+        self._progress.not_finite_since, self._progress.skips_in_a_row = saved.not_finite_since, saved.skips_in_a_row
+        self._progress.owes_eval = saved.owes_eval
         if self._has_eval_changed:
             logger.info("What eval measures has changed, so the best loss starts afresh.")
         else:

@@ -183,10 +183,10 @@ class TestNonFinite:
                 tensors["model.embed_tokens.weight"][9] = torch.nan
                 save_file(tensors, file)
 
-        def train_on(rows):
+        def train_on(rows, *flags):
             data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": ids} for ids in rows])
             config = {"model": model, "datasets": [{"name": "rows", "dataset_path": data}], "pipeline_stages": 2}
-            return train(tmp_path, config | {"checkpoint_steps": 1}, check=False)
+            return train(tmp_path, config | {"checkpoint_steps": 1}, *flags, check=False)
 
         return train_on
 
@@ -200,10 +200,11 @@ class TestNonFinite:
         assert all(tensor.isfinite().all() for tensor in run.tensors().values())
 
     def test_a_few_in_a_row_stop_the_run(self, train_on):
-        run = train_on([[1, 9, token] for token in range(10, 20)])
-        assert run.statuses == [1, 1]
-        assert "3 steps in a row" in run.output
-        assert not (run.folder / "final").exists()
+        for flags in (), (RESUME,):  # The second start is from step 2, and counts on from there.
+            run = train_on([[1, 9, token] for token in range(10, 20)], *flags)
+            assert run.statuses == [1, 1]
+            assert "Stopped at step 3: 3 steps in a row" in run.output
+            assert not (run.folder / "final").exists()
 
 
 def test_an_update_that_blows_the_model_up_fails_the_run_and_prunes_nothing(tmp_path, config):
