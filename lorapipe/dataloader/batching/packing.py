@@ -2,12 +2,13 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 
-def pack(costs: list[int], capacity: int) -> list[list[int]]:
+def pack(costs: Sequence[int], capacity: int) -> Iterator[list[int]]:
     """Take items in order while they leave a usable gap, then close the gap with the best fit among all the rest.
 
     Unlike packing by decreasing size, this keeps each bin a mostly random sample. An item over capacity goes alone.
@@ -28,35 +29,37 @@ def pack(costs: list[int], capacity: int) -> list[list[int]]:
             del sizes[at - 1]
         return None
 
-    bins: list[list[int]] = []
+    items: list[int] = []
     room = -1
     for item, cost in enumerate(costs):
         if placed[item]:
             continue
         if room - cost < usable_gap:
             while (filler := best_fit(room, item)) is not None:
-                bins[-1].append(filler)
+                items.append(filler)
                 placed[filler] = True
                 room -= costs[filler]
             room = -1
             if placed[item]:
                 continue
-            bins.append([])
-            room = capacity
-        bins[-1].append(item)
+            if items:
+                yield items
+            items, room = [], capacity
+        items.append(item)
         placed[item] = True
         room -= cost
-    return bins
+    yield items
 
 
-def pack_padded(lengths: list[int], widths: list[int], capacity: int) -> list[list[int]]:
+def pack_padded(lengths: Sequence[int], widths: Sequence[int], capacity: int) -> Iterator[list[int]]:
     """Each item is `width` sequences, and a bin costs its sequences times its longest."""
-    bins: list[list[int]] = []
+    items: list[int] = []
     longest = sequences = 0
     for item, (length, width) in enumerate(zip(lengths, widths, strict=True)):
         longest, sequences = max(longest, length), sequences + width
-        if longest * sequences > capacity or not bins:
-            bins.append([])
-            longest, sequences = length, width
-        bins[-1].append(item)
-    return bins
+        if longest * sequences > capacity and items:
+            yield items
+            items, longest, sequences = [], length, width
+        items.append(item)
+    if items:
+        yield items

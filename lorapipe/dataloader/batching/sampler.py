@@ -1,7 +1,9 @@
 """The batch sampler: an epoch's micro-batches, as a pure function of the rows, the seed and the budget."""
 
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,9 +48,12 @@ class BatchPlan:
         return cls(order, np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64))
 
     @classmethod
-    def of_bins(cls, items: Numbers, bins: list[list[int]]) -> "BatchPlan":
-        places = np.fromiter(chain.from_iterable(bins), np.int64, len(items))
-        return cls.of_sizes(items[places], np.fromiter(map(len, bins), np.int64, len(bins)))
+    def of_bins(cls, items: Numbers, bins: Iterable[list[int]]) -> "BatchPlan":
+        places, bounds = array("q"), array("q", [0])  # Lists of Python's integers would take several times the memory.
+        for members in bins:
+            places.extend(members)
+            bounds.append(len(places))
+        return cls(items[np.asarray(places)], np.asarray(bounds))
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -118,7 +123,7 @@ class BatchSampler:
         if self._budget.tokens is None:
             plan = self._by_rows(rows, shuffler)
         elif not self._budget.packed:
-            bins = pack_padded(self._longest[rows].tolist(), self._widths[rows].tolist(), self._budget.tokens)
+            bins = pack_padded(self._longest[rows].data, self._widths[rows].data, self._budget.tokens)
             plan = BatchPlan.of_bins(rows, bins)
         else:
             plan = self._by_tokens(rows, self._budget.tokens)
@@ -198,7 +203,7 @@ class BatchSampler:
 
     def _by_tokens(self, rows: Numbers, capacity: int) -> BatchPlan:
         if not self._sharing.group.any():
-            return BatchPlan.of_bins(rows, pack(self._own_cost[rows].tolist(), capacity))
+            return BatchPlan.of_bins(rows, pack(self._own_cost[rows].data, capacity))
         # Each group is packed into parcels that pay for its prefix once, and then the parcels are packed.
         groups = self._groups(rows, self._sharing.group[rows])
         prefixes = self._sharing.group_prefix[groups.order[groups.bounds[:-1]]]
@@ -206,11 +211,14 @@ class BatchSampler:
         fits = (groups.sums(own) + prefixes <= capacity) | (groups.sizes == 1)
         parcels = groups.reordered(np.flatnonzero(fits))
         if not fits.all():
-            large, bins = groups.reordered(np.flatnonzero(~fits)), []
-            costs = self._own_cost[large.order].tolist()
-            for (start, end), prefix in zip(pairwise(large.bounds.tolist()), prefixes[~fits].tolist(), strict=True):
-                bins += [[start + item for item in items] for items in pack(costs[start:end], capacity - prefix)]
+            large = groups.reordered(np.flatnonzero(~fits))
+            costs = self._own_cost[large.order].data
+            bins = (
+                [start + item for item in items]
+                for (start, end), prefix in zip(pairwise(large.bounds.tolist()), prefixes[~fits].tolist(), strict=True)
+                for items in pack(costs[start:end], capacity - prefix)
+            )
             split = BatchPlan.of_bins(large.order, bins)
             parcels = BatchPlan.of_sizes(np.append(split.order, parcels.order), np.append(split.sizes, parcels.sizes))
-        outer = BatchPlan.of_bins(np.arange(len(parcels)), pack(self.costs(parcels).tolist(), capacity))
+        outer = BatchPlan.of_bins(np.arange(len(parcels)), pack(self.costs(parcels).data, capacity))
         return BatchPlan.of_sizes(parcels.reordered(outer.order).order, outer.sums(parcels.sizes[outer.order]))
