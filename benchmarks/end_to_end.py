@@ -1,6 +1,6 @@
 """QLoRA on 200 rows of GSM8K as a user would run it, and TRL on the same rows and settings. Run nothing else meanwhile.
 
-python -m benchmarks.end_to_end --data FOLDER [--picture docs/curves.png]
+python -m benchmarks.end_to_end --data FOLDER [--picture curves.png]
 
 It audits, plans, trains on two stages, interrupts, resumes on one stage, merges and generates.
 """
@@ -108,7 +108,7 @@ def main(folder: Path, data: Path, picture: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that docs/benchmarks.md describes")
-    parser.add_argument("--picture", type=Path, default=Path("docs/curves.png"))
+    parser.add_argument("--picture", type=Path, default=Path("curves.png"))
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="an empty folder to leave the runs in")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

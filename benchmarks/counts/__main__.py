@@ -3,6 +3,9 @@
 Counts the forward and backward pass of 2 x 2,048 tokens at rank 16 in bfloat16, without recomputation, and exits with
 1 if a target is missed. The times are those of a model, in which each kernel takes the longest of its operations at
 700 TFLOP/s, its bytes at 3 TB/s, and 8 microseconds. No GPU is used.
+
+FlexAttention counts as the flash kernel would, which probably flatters Gemma 2. The busiest expert gets four times the
+mean load, and padding takes time but is not useful.
 """
 
 import sys
