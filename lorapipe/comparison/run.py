@@ -3,7 +3,6 @@
 import fcntl
 import math
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -150,16 +149,11 @@ def _step_of_eval_change(folder: Path, record: Record) -> int | None:
             # Without fingerprints, data that has only moved cannot be told from other data.
             prints = {earlier.eval_fingerprint, later.eval_fingerprint}
             if differing_measures(bases) or (None not in prints and len(prints) > 1):
-                return _number(Path(later.resumed_from or "").name, run_files.CHECKPOINT_PREFIX)
+                return run_files.folder_number(Path(later.resumed_from or "").name, run_files.CHECKPOINT_PREFIX)
             later = earlier
     return None
 
 
 def _numbered(parent: Path, prefix: str = "") -> dict[int, Path]:
     folders = parent.glob(f"{prefix}*/")
-    return {number: folder for folder in folders if (number := _number(folder.name, prefix)) is not None}
-
-
-def _number(name: str, prefix: str) -> int | None:
-    match = re.fullmatch(f"{prefix}([0-9]+)", name)
-    return int(match[1]) if match else None
+    return {number: each for each in folders if (number := run_files.folder_number(each.name, prefix)) is not None}

@@ -1,5 +1,7 @@
 """The names in a run's folder, and the words with which its record says why the run ended early."""
 
+import re
+
 GIVEN_CONFIG = "config.toml"
 SWEEP_CONFIG = "sweep.toml"
 RESOLVED_CONFIG = "resolved_config.json"
@@ -13,3 +15,9 @@ PROGRESS = "progress.json"
 
 DIVERGED = "diverged"
 STOPPED_EARLY = "stopped early"
+
+
+def folder_number(name: str, prefix: str) -> int | None:
+    """The number that follows the prefix, or None for a name of any other form."""
+    match = re.fullmatch(f"{prefix}([0-9]+)", name)
+    return int(match[1]) if match else None

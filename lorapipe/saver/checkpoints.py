@@ -1,7 +1,6 @@
 """The checkpoint format, which docs/checkpoints.md describes: writing, checking and reading it."""
 
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from lorapipe.core.atomic import MANIFEST, read_json, to_json, writing_to
 from lorapipe.core.batch import Position
-from lorapipe.core.run_files import CHECKPOINT_PREFIX, PROGRESS
+from lorapipe.core.run_files import CHECKPOINT_PREFIX, PROGRESS, folder_number
 from lorapipe.core.state import ParameterState, TrainingState
 from lorapipe.distributed.ranks import Ranks
 from lorapipe.distributed.shared_storage import require_shared
@@ -80,8 +79,7 @@ def checkpoint_folder(run_folder: Path, step: int) -> Path:
 
 
 def checkpoint_step(folder: Path) -> int | None:
-    match = re.fullmatch(f"{CHECKPOINT_PREFIX}([0-9]+)", folder.name)
-    return int(match[1]) if match else None
+    return folder_number(folder.name, CHECKPOINT_PREFIX)
 
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
