@@ -244,10 +244,8 @@ class StageCosts:
         # ZeRO-2 and ZeRO-3 send each layer's gradients off, so they do not pile up in the first backward pass.
         is_first = moment.is_backward and not moment.has_gradients[moment.place] and not self._zero
         peak = walk.first_backward if is_first else walk.backward if moment.is_backward else walk.forward
-        activations, gradients = (
-            peak.kept + batch.indices * sum(sizes[: self.micro_batches * len(self.variants)]),
-            peak.gradients,
-        )
+        activations = peak.kept + batch.indices * sum(sizes[: self.micro_batches * len(self.variants)])
+        gradients = peak.gradients
         for place, chunk in enumerate(chunks):
             # DeepSpeed holds each micro-batch's input and output, and receives into a buffer at either end.
             ends = batch.hidden * ((0 not in chunk) + (self._head not in chunk))

@@ -95,13 +95,8 @@ class TrainStep:
 
     def measure(self, prepared: PreparedStep, update: Update, started: float, tokens: int) -> Metrics:
         """After the update, which it also caps. The speed is the pipeline's, so `tokens` are those of all runs."""
-        config, engine, step, loss, detailed = (
-            self._config,
-            self.engine,
-            prepared.step,
-            prepared.loss,
-            prepared.detailed,
-        )
+        config, engine = self._config, self.engine
+        step, loss, detailed = prepared.step, prepared.loss, prepared.detailed
         adapter_norms = torch.empty(0)
         if not config.full_fine_tune and (detailed or config.scale_weight_norms):
             with engine.gathered_adapters():
